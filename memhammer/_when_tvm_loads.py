@@ -1,0 +1,44 @@
+"""Register the "memhammer" pipeline with TVM, whichever of the two is imported first."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.abc
+import importlib.machinery
+import sys
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+
+def _pipeline() -> Any:
+    return importlib.import_module("memhammer.tvm_pipeline").pipeline()
+
+
+def _register() -> None:
+    sys.modules["tvm"].tirx.register_tir_pipeline("memhammer", _pipeline)
+
+
+class _AfterTvm(importlib.abc.MetaPathFinder):
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        spec = (
+            importlib.machinery.PathFinder.find_spec(name, path, target) if name == "tvm" else None
+        )
+        if spec and spec.loader:
+            execute = spec.loader.exec_module
+
+            def execute_and_register(module: ModuleType) -> None:
+                execute(module)
+                _register()
+
+            spec.loader.exec_module = execute_and_register  # type: ignore[method-assign]
+        return spec
+
+
+def register_pipeline() -> None:
+    if sys.modules.get("tvm"):
+        _register()
+    else:
+        sys.meta_path.insert(0, _AfterTvm())

@@ -1,0 +1,17 @@
+"""Each architecture as data. No other room tests an architecture's name."""
+
+from memhammer.arch.banks import Banks, Phases
+from memhammer.arch.chips import AMD_FAMILIES, ARCHITECTURES, Arch, lookup
+from memhammer.arch.instructions import CollectiveLoad, Fragment, MatrixInstruction
+
+__all__ = [
+    "AMD_FAMILIES",
+    "ARCHITECTURES",
+    "Arch",
+    "Banks",
+    "CollectiveLoad",
+    "Fragment",
+    "MatrixInstruction",
+    "Phases",
+    "lookup",
+]

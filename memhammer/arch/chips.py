@@ -1,0 +1,104 @@
+"""The table of architectures. A new chip is one entry."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from memhammer.arch import banks, instructions
+from memhammer.arch.banks import Banks
+from memhammer.arch.instructions import CollectiveLoad, MatrixInstruction
+from memhammer.errors import CompileError
+
+KIB = 1024
+
+
+@dataclass(frozen=True, eq=False)
+class Arch:
+    name: str
+    family: str  # chips that share instructions and tile tables
+    platform: str  # "rocm" or "cuda"
+    wave: int
+    lds_bytes: int  # the most that a workgroup may use
+    banks: Banks
+    matrix: tuple[MatrixInstruction, ...]  # the best first
+    collective_loads: tuple[CollectiveLoad, ...] = ()
+    dot2: tuple[str, ...] = ()  # element types with a two-element dot product
+    async_copy_bytes: tuple[int, ...] = ()  # sizes that can go from global to shared directly
+    group_products: bool = False  # four waves multiply together, from shared memory (wgmma)
+    features: frozenset[str] = frozenset()  # instructions that only the back end asks about
+    max_threads: int = 1024
+
+
+_CDNA2 = Arch(
+    "gfx90a", "cdna2", "rocm", 64, 64 * KIB, banks.CDNA_BANKS, instructions.MFMA, dot2=("float16",)
+)
+_CDNA3 = replace(_CDNA2, name="gfx942", family="cdna3")
+_CDNA4 = replace(
+    _CDNA3,
+    name="gfx950",
+    family="cdna4",
+    lds_bytes=160 * KIB,
+    banks=banks.CDNA4_BANKS,
+    matrix=instructions.MFMA_DOUBLE_K + instructions.MFMA,
+    collective_loads=instructions.DS_READ_TRANSPOSED,
+    dot2=("float16", "bfloat16"),
+    features=frozenset({"bf16_convert"}),
+)
+_RDNA3 = Arch(
+    "gfx1100",
+    "rdna3",
+    "rocm",
+    32,
+    64 * KIB,
+    banks.RDNA3_BANKS,
+    instructions.WMMA_RDNA3,
+    dot2=("float16", "bfloat16"),
+    features=frozenset({"row_xmask", "permlanex16"}),
+)
+_RDNA4 = replace(
+    _RDNA3, name="gfx1201", family="rdna4", banks=banks.PLAIN_BANKS, matrix=instructions.WMMA_RDNA4
+)
+_AMPERE = Arch(
+    "sm_80",
+    "ampere",
+    "cuda",
+    32,
+    163 * KIB,
+    banks.PLAIN_BANKS,
+    instructions.MMA_SYNC,
+    collective_loads=instructions.LDMATRIX,
+    async_copy_bytes=(4, 8, 16),
+)
+_HOPPER = replace(_AMPERE, name="sm_90", family="hopper", lds_bytes=227 * KIB)
+
+ARCHITECTURES = {
+    arch.name: arch
+    for arch in (
+        _CDNA2,
+        _CDNA3,
+        _CDNA4,
+        *(
+            replace(_RDNA3, name=f"gfx{n}")
+            for n in (1100, 1101, 1102, 1103, 1150, 1151, 1152, 1153)
+        ),
+        replace(_RDNA4, name="gfx1200"),
+        _RDNA4,
+        _AMPERE,
+        _HOPPER,
+        replace(_HOPPER, name="sm_90a", family="hopper_wgmma", group_products=True),
+    )
+}
+# One chip for each kind of AMD machine code.
+AMD_FAMILIES = ("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1151", "gfx1201")
+
+
+def lookup(name: str) -> Arch:
+    """The architecture of this name. ROCm's suffixes, as in "gfx942:xnack-", are allowed."""
+    if not isinstance(name, str):
+        raise TypeError(f"arch must be a name such as 'gfx942', not {type(name).__name__}")
+    found = ARCHITECTURES.get(name.partition(":")[0])
+    if found is None:
+        raise CompileError(
+            f"unknown architecture '{name}'", f"use one of {', '.join(ARCHITECTURES)}"
+        )
+    return found

@@ -1,0 +1,167 @@
+"""Matrix instructions and collective loads, by which lane and slot holds which element."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+RoleBit = tuple[str, int]  # ("k", 2) is bit 2 of the k coordinate
+
+
+def _bits(text: str) -> tuple[RoleBit, ...]:
+    return tuple((word[0], int(word[1:] or 0)) for word in text.split())
+
+
+@dataclass(frozen=True)
+class Fragment:
+    """The coordinate bit that each bit of the lane and of the slot sets; role "-" for none."""
+
+    lanes: tuple[RoleBit, ...]
+    slots: tuple[RoleBit, ...]
+
+    @property
+    def count(self) -> int:
+        return 1 << len(self.slots)
+
+    def coordinate(self, role: str, lane: int, slot: int) -> int:
+        parts = ((lane, self.lanes), (slot, self.slots))
+        return sum(
+            (x >> i & 1) << b for x, bits in parts for i, (r, b) in enumerate(bits) if r == role
+        )
+
+
+def _fragment(lanes: str, slots: str) -> Fragment:
+    return Fragment(_bits(lanes), _bits(slots))
+
+
+@dataclass(frozen=True)
+class MatrixInstruction:
+    """d[m, n] = a[m, k] * b[k, n] + c[m, n], with c and d in float32."""
+
+    name: str
+    dtype: str
+    a: Fragment
+    b: Fragment
+    d: Fragment
+    symbol: str  # the LLVM intrinsic, or the PTX instruction
+    carrier: str  # the LLVM type of an operand's elements
+
+    def size(self, role: str) -> int:
+        fragment = self.a if role in "mk" else self.b
+        return 1 << sum(r == role for r, _ in fragment.lanes + fragment.slots)
+
+
+@dataclass(frozen=True)
+class CollectiveLoad:
+    """Each lane names a run of 16-bit elements in shared memory, and the wave deals them out.
+
+    What lands in a lane's slot is chosen by bits of that lane ("l") and slot ("s"): `element` gives
+    its position in a run, and `source` the lane that named the run.
+    """
+
+    name: str
+    element: tuple[RoleBit, ...]
+    source: tuple[RoleBit, ...]
+    symbol: str
+
+    @property
+    def count(self) -> int:
+        return 1 << sum(role == "s" for role, _ in self.element + self.source)
+
+
+def _both_types(
+    name: str, a: Fragment, d: Fragment, f16: str, bf16: str, bf16_carrier: str = "i16"
+) -> tuple[MatrixInstruction, ...]:
+    """AMD's instructions hold b as they hold a."""
+    b = Fragment(tuple(("n" if r == "m" else r, bit) for r, bit in a.lanes), a.slots)
+    return (
+        MatrixInstruction(f"{name}_f16", "float16", a, b, d, f"llvm.amdgcn.{f16}", "half"),
+        MatrixInstruction(f"{name}_bf16", "bfloat16", a, b, d, f"llvm.amdgcn.{bf16}", bf16_carrier),
+    )
+
+
+_MFMA_16_RESULT = _fragment("n0 n1 n2 n3 m2 m3", "m0 m1")
+_MFMA_32_RESULT = _fragment("n0 n1 n2 n3 n4 m2", "m0 m1 m3 m4")
+
+MFMA = (
+    *_both_types(
+        "mfma_32x32x8",
+        _fragment("m0 m1 m2 m3 m4 k2", "k0 k1"),
+        _MFMA_32_RESULT,
+        "mfma.f32.32x32x8f16",
+        "mfma.f32.32x32x8bf16.1k",
+    ),
+    *_both_types(
+        "mfma_16x16x16",
+        _fragment("m0 m1 m2 m3 k2 k3", "k0 k1"),
+        _MFMA_16_RESULT,
+        "mfma.f32.16x16x16f16",
+        "mfma.f32.16x16x16bf16.1k",
+    ),
+)
+MFMA_DOUBLE_K = (
+    *_both_types(
+        "mfma_32x32x16",
+        _fragment("m0 m1 m2 m3 m4 k3", "k0 k1 k2"),
+        _MFMA_32_RESULT,
+        "mfma.f32.32x32x16.f16",
+        "mfma.f32.32x32x16.bf16",
+        "bfloat",
+    ),
+    *_both_types(
+        "mfma_16x16x32",
+        _fragment("m0 m1 m2 m3 k3 k4", "k0 k1 k2"),
+        _MFMA_16_RESULT,
+        "mfma.f32.16x16x32.f16",
+        "mfma.f32.16x16x32.bf16",
+        "bfloat",
+    ),
+)
+WMMA_RDNA3 = _both_types(
+    "wmma_16x16x16",
+    _fragment("m0 m1 m2 m3 -", "k0 k1 k2 k3"),
+    _fragment("n0 n1 n2 n3 m0", "m1 m2 m3"),
+    "wmma.f32.16x16x16.f16.v8f32.v16f16",
+    "wmma.f32.16x16x16.bf16.v8f32.v16i16",
+)
+WMMA_RDNA4 = _both_types(
+    "wmma_16x16x16",
+    _fragment("m0 m1 m2 m3 k2", "k0 k1 k3"),
+    _fragment("n0 n1 n2 n3 m3", "m0 m1 m2"),
+    "wmma.f32.16x16x16.f16.v8f32.v8f16",
+    "wmma.f32.16x16x16.bf16.v8f32.v8i16",
+)
+MMA_SYNC = tuple(
+    MatrixInstruction(
+        f"mma_16x8x16_{short}",
+        dtype,
+        _fragment("k1 k2 m0 m1 m2", "k0 m3 k3"),
+        _fragment("k1 k2 n0 n1 n2", "k0 k3"),
+        _fragment("n1 n2 m0 m1 m2", "n0 m3"),
+        f"mma.sync.aligned.m16n8k16.row.col.f32.{short}.{short}.f32",
+        "i32",
+    )
+    for dtype, short in (("float16", "f16"), ("bfloat16", "bf16"))
+)
+
+LDMATRIX = (
+    CollectiveLoad(
+        "load_matrix",
+        _bits("s0 l0 l1"),
+        _bits("l2 l3 l4 s1 s2"),
+        "llvm.nvvm.ldmatrix.sync.aligned.m8n8.x4.b16.p3",
+    ),
+    CollectiveLoad(
+        "load_matrix_transposed",
+        _bits("l2 l3 l4"),
+        _bits("s0 l0 l1 s1 s2"),
+        "llvm.nvvm.ldmatrix.sync.aligned.m8n8.x4.trans.b16.p3",
+    ),
+)
+DS_READ_TRANSPOSED = (
+    CollectiveLoad(
+        "load_transposed",
+        _bits("l0 l1"),
+        _bits("l2 l3 s0 s1 l4 l5"),
+        "llvm.amdgcn.ds.read.tr16.b64.v4i16",
+    ),
+)

@@ -1,0 +1,217 @@
+"""Scalar and vector arithmetic as LLVM instructions. bf16 and fp8 travel as integers."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from memhammer.errors import CompileError
+from memhammer.ir import dtypes
+from memhammer.ir.expr import Expr
+
+_NATIVE = {"float16": "half", "float32": "float", "float64": "double", "bool": "i1", "void": "void"}
+_FLOAT_OPS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "mod": "frem"}
+_FLOAT_TESTS = {"lt": "olt", "le": "ole", "eq": "oeq"}
+_PLAIN = {"add": "add", "sub": "sub", "mul": "mul", "shl": "shl", "xor": "xor"}
+_PLAIN |= {"bitand": "and", "bitor": "or"}
+_MATH = {"popcount": "ctpop", "nearbyint": "rint"}
+# (mantissa bits, exponent bias, the magnitude or byte that means NaN)
+_FP8 = {
+    "float8_e4m3fn": (3, 7, 0x7F),
+    "float8_e4m3fnuz": (3, 8, 0x80),
+    "float8_e5m2": (2, 15, None),
+}
+
+
+class Value(NamedTuple):
+    type: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+
+def i32(number: int) -> Value:
+    return Value("i32", str(number))
+
+
+def llvm_type(dtype: str) -> str:
+    element, count = dtypes.split(dtype)
+    scalar = _NATIVE.get(element) or f"i{dtypes.BITS[element]}"
+    return scalar if count == 1 else f"<{count} x {scalar}>"
+
+
+class Arithmetic:
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.metadata: list[str] = []
+        self._names = itertools.count()
+
+    def do(self, text: str) -> None:
+        self.lines.append("  " + text)
+
+    def make(self, kind: str, text: str) -> Value:
+        name = f"%v{next(self._names)}"
+        self.do(text if kind == "void" else f"{name} = {text}")
+        return Value(kind, name)
+
+    def call(self, kind: str, name: str, *args: Value) -> Value:
+        """LLVM declares its own intrinsics on first use."""
+        return self.make(kind, f"call {kind} @{name}({', '.join(map(str, args))})")
+
+    def bitcast(self, value: Value, kind: str) -> Value:
+        return value if value.type == kind else self.make(kind, f"bitcast {value} to {kind}")
+
+    def vector(self, elements: Sequence[Value]) -> Value:
+        if len(elements) == 1:
+            return elements[0]
+        result = Value(f"<{len(elements)} x {elements[0].type}>", "poison")
+        for position, element in enumerate(elements):
+            result = self.make(result.type, f"insertelement {result}, {element}, i32 {position}")
+        return result
+
+    def elements(self, vector: Value) -> list[Value]:
+        if not vector.type.startswith("<"):
+            return [vector]
+        count, _, kind = vector.type[1:-1].split()
+        return [self.make(kind, f"extractelement {vector}, i32 {i}") for i in range(int(count))]
+
+    def choose(self, condition: Value, a: Value, b: Value) -> Value:
+        return self.make(a.type, f"select {condition}, {a}, {b}")
+
+    def constant(self, number: float, dtype: str) -> Value:
+        kind = llvm_type(dtype)
+        if not dtypes.is_float(dtype):
+            return Value(kind, str(bool(number)).lower() if dtype == "bool" else str(number))
+        with np.errstate(over="ignore"):
+            rounded = np.array(number).astype(getattr(ml_dtypes, dtype, dtype))
+        if dtype not in _NATIVE:
+            return Value(kind, str(rounded.view(f"i{rounded.itemsize}")))
+        return Value(kind, "0x" + struct.pack(">d", float(rounded)).hex().upper())
+
+    def operation(self, expr: Expr, args: list[Value]) -> Value:
+        kind = llvm_type(expr.dtype)
+        match expr.op:
+            case "cast":
+                return self.convert(args[0], expr.args[0].dtype, expr.dtype)
+            case "reinterpret" if "bool" in expr.dtype + expr.args[0].dtype:
+                return self.make(
+                    kind, f"{'trunc' if 'bool' in expr.dtype else 'zext'} {args[0]} to {kind}"
+                )
+            case "reinterpret":
+                return self.bitcast(args[0], kind)
+            case "extract":
+                return self.make(kind, f"extractelement {args[0]}, i32 {expr.value}")
+            case "select":
+                return self.choose(*args)
+            case "not":
+                return self.make(kind, f"xor {args[0]}, true")
+            case "and":  # a select keeps poison in a later condition from spreading
+                return functools.reduce(lambda a, b: self.choose(a, b, Value("i1", "false")), args)
+            case "or":
+                return functools.reduce(lambda a, b: self.choose(a, Value("i1", "true"), b), args)
+        dtype = expr.args[0].dtype
+        if not dtypes.is_float(dtype):
+            return self._integer(expr, *args)
+        if dtype in _NATIVE:
+            return self._float(expr.op, *args)
+        result = self._float(expr.op, *(self.convert(arg, dtype, "float32") for arg in args))
+        return result if expr.dtype == "bool" else self.convert(result, "float32", dtype)
+
+    def _float(self, op: str, a: Value, b: Value) -> Value:
+        if op in _FLOAT_TESTS:
+            return self.make("i1", f"fcmp {_FLOAT_TESTS[op]} {a}, {b.name}")
+        if op in ("min", "max"):
+            return self.call(a.type, f"llvm.{op}num", a, b)
+        if op in ("floordiv", "floormod"):
+            whole = self.call(a.type, "llvm.floor", self._float("div", a, b))
+            return (
+                whole if op == "floordiv" else self._float("sub", a, self._float("mul", whole, b))
+            )
+        # Fusing narrower floats would skip a rounding that shows in the result.
+        flags = "contract " if a.type != "half" else ""
+        return self.make(a.type, f"{_FLOAT_OPS[op]} {flags}{a}, {b.name}")
+
+    def _integer(self, expr: Expr, a: Value, b: Value) -> Value:
+        op, (left, right) = expr.op, expr.args
+        signed = dtypes.is_signed(left.dtype)
+        sign = "s" if signed else "u"
+        if op in _PLAIN:
+            return self.make(a.type, f"{_PLAIN[op]} {a}, {b.name}")
+        if op in _FLOAT_TESTS:
+            return self.make("i1", f"icmp {'eq' if op == 'eq' else sign + op} {a}, {b.name}")
+        if op in ("min", "max"):
+            return self.call(a.type, f"llvm.{sign}{op}", a, b)
+        if op == "shr":
+            return self.make(a.type, f"{'ashr' if signed else 'lshr'} {a}, {b.name}")
+        floors, remainder = op.startswith("floor"), op.endswith("mod")
+        if floors and right.is_const and right.value > 0 and right.value.bit_count() == 1:
+            shift = f"{'ashr' if signed else 'lshr'} {a}, {right.value.bit_length() - 1}"
+            return self.make(a.type, f"and {a}, {right.value - 1}" if remainder else shift)
+        if right.lo <= 0 <= right.hi:  # a guarded division is computed in all lanes
+            b = self.choose(self.make("i1", f"icmp eq {b}, 0"), Value(b.type, "1"), b)
+        if left.lo >= 0 and right.lo >= 0:
+            return self.make(a.type, f"{'urem' if remainder else 'udiv'} {a}, {b.name}")
+        quotient, rest = (self.make(a.type, f"{name} {a}, {b.name}") for name in ("sdiv", "srem"))
+        if not floors:
+            return rest if remainder else quotient
+        differ = self.make("i1", f"icmp slt {self.make(a.type, f'xor {rest}, {b.name}')}, 0")
+        adjust = self.choose(self.make("i1", f"icmp ne {rest}, 0"), differ, Value("i1", "false"))
+        if remainder:
+            return self.choose(adjust, self.make(a.type, f"add {rest}, {b.name}"), rest)
+        return self.choose(adjust, self.make(a.type, f"sub {quotient}, 1"), quotient)
+
+    def math(self, name: str, args: Sequence[Value]) -> Value:
+        if name == "clz":
+            return self.call(args[0].type, "llvm.ctlz", args[0], Value("i1", "false"))
+        return self.call(args[0].type, f"llvm.{_MATH.get(name, name)}", *args)
+
+    def convert(self, value: Value, source: str, target: str) -> Value:
+        kind = llvm_type(target)
+        if source == target:
+            return value
+        if target in _FP8:
+            raise CompileError(f"a cast to {target} is not supported", "store a wider type")
+        if source in _FP8:
+            return self.convert(self._from_fp8(value, source), "float16", target)
+        if source == "bfloat16":
+            bits = self.make("i32", f"shl {self.make('i32', f'zext {value} to i32')}, 16")
+            return self.convert(self.bitcast(bits, "float"), "float32", target)
+        if target == "bfloat16":
+            wide = self.convert(value, source, "float32")
+            return self.bitcast(self.make("bfloat", f"fptrunc {wide} to bfloat"), kind)
+        if value.type == kind:
+            return value
+        grows = source == "bool" or dtypes.size(target) > dtypes.size(source)
+        match dtypes.is_float(source), dtypes.is_float(target):
+            case True, True:
+                how = "fpext" if grows else "fptrunc"
+            case True, False:
+                how = "fptosi" if dtypes.is_signed(target) else "fptoui"
+            case False, True:
+                how = "sitofp" if dtypes.is_signed(source) else "uitofp"
+            case _:
+                how = "trunc" if not grows else "sext" if dtypes.is_signed(source) else "zext"
+        return self.make(kind, f"{how} {value} to {kind}")
+
+    def _from_fp8(self, byte: Value, dtype: str) -> Value:
+        """Every fp8 value is a float16: shift its fields into place and correct the bias."""
+        mantissa, bias, nan = _FP8[dtype]
+        bits = self.make("i16", f"shl {self.make('i16', f'sext {byte} to i16')}, {10 - mantissa}")
+        fields = self.make(
+            "i16", f"and {bits}, {dtypes.wrap(0x8000 | 0x7F << 10 - mantissa, 'int16')}"
+        )
+        half = self._float(
+            "mul", self.bitcast(fields, "half"), self.constant(2 ** (15 - bias), "float16")
+        )
+        if nan is None:
+            return half
+        tested = byte if nan == 0x80 else self.make("i8", f"and {byte}, 127")
+        is_nan = self.make("i1", f"icmp eq {tested}, {dtypes.wrap(nan, 'int8')}")
+        return self.choose(is_nan, self.constant(float("nan"), "float16"), half)

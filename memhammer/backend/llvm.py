@@ -1,0 +1,272 @@
+"""Per-thread TensorIR as LLVM IR text. A platform's subclass adds its intrinsics.
+
+TVM's own code generators are not used: they widen bf16, leave barriers unfenced, turn some shared
+accesses into global ones, and abort the process on an instruction that the target lacks.
+"""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections import ChainMap
+from collections.abc import Sequence
+from typing import ClassVar
+
+from memhammer.arch import Arch
+from memhammer.backend.arithmetic import Arithmetic, Value, llvm_type
+from memhammer.ir import dtypes, ops
+from memhammer.ir.expr import Buffer, Expr, from_terms, terms
+from memhammer.ir.lowered import Frame
+from memhammer.ir.stmt import (
+    Alloc,
+    Body,
+    Effect,
+    For,
+    Function,
+    If,
+    Jump,
+    Let,
+    Store,
+    While,
+    buffers_written,
+    statements,
+)
+
+GLOBAL, SHARED = "ptr addrspace(1)", "ptr addrspace(3)"
+
+
+def kernel_name(function: Function) -> str:
+    return re.sub(r"\W|^(?=\d)", "_", function.name, flags=re.ASCII)
+
+
+class Generator(Arithmetic):
+    CONVENTION: ClassVar[str]
+    PRIVATE_SPACE: ClassVar[int]
+
+    def __init__(self, function: Function, arch: Arch) -> None:
+        super().__init__()
+        self.function, self.arch, self.frame = function, arch, Frame.of(function)
+        self.written = buffers_written(*statements(self.frame.body))
+        self.values: ChainMap[Expr, Value] = ChainMap()
+        self.definitions: dict[Expr, Expr] = {}
+        self.pointers = {
+            tile: Value(SHARED, f"getelementptr (i8, {SHARED} @lds, i32 {tile.offset})")
+            for tile in self.frame.shared
+        }
+        self.allocas: list[str] = []
+        self.loops: list[tuple[str, str]] = []  # where `continue` and `break` go
+        self.label = "entry"
+        self._labels = itertools.count()
+
+    def thread_index(self, thread: str) -> Value:
+        raise NotImplementedError
+
+    def intrinsic(self, call: Expr) -> Value:
+        raise NotImplementedError
+
+    def module_parts(self) -> tuple[str, str]:
+        """The kernel's attributes, and text for the end of the module."""
+        raise NotImplementedError
+
+    def module(self) -> str:
+        params = []
+        for position, param in enumerate(self.function.params):
+            name = f"%arg{position}"
+            if isinstance(param, Buffer):
+                self.pointers[param] = Value(GLOBAL, name)
+                params.append(f"{GLOBAL} noalias {'readonly ' * (param not in self.written)}{name}")
+            else:
+                stored = Value(_stored_type(param.dtype), name)
+                self.values[param] = self._from_memory(stored, param.dtype)
+                params.append(str(stored))
+        for thread, index in self.frame.indices.items():
+            self.values[index] = self.convert(self.thread_index(thread), "int32", index.dtype)
+        self.block(self.frame.body)
+        attributes, tail = self.module_parts()
+        head = f"define {self.CONVENTION} void @{kernel_name(self.function)}({', '.join(params)}) #0 {{"
+        lines = [head, "entry:", *self.allocas, *self.lines, "  ret void", "}"]
+        lines += [f"attributes #0 = {{ convergent nounwind {attributes} }}", tail]
+        return "\n".join(
+            [*lines, "!0 = !{}", '!1 = !{!"llvm.loop.unroll.disable"}', *self.metadata, ""]
+        )
+
+    def new_label(self) -> str:
+        return f"block{next(self._labels)}"
+
+    def start(self, label: str) -> None:
+        self.lines.append(f"{label}:")
+        self.label = label
+
+    def block(self, body: Body) -> None:
+        self.values = self.values.new_child()
+        for stmt in body:
+            match stmt:
+                case Alloc(buffer) if buffer.in_registers:
+                    self.pointers[buffer] = self._alloca(
+                        f"[{buffer.count} x {_stored_type(buffer.dtype)}]"
+                    )
+                case Let(name, value):
+                    self.values[name], self.definitions[name] = self.expr(value), value
+                case Store(buffer, (index,), value):
+                    self.store(buffer, index, self.expr(value), value.dtype)
+                case Effect(call):
+                    self.intrinsic(call)
+                case If(condition, otherwise):
+                    self._branch(self.expr(condition), stmt.body, otherwise)
+                case For() | While():
+                    self._loop(stmt)
+                case Jump(kind):
+                    self.do(
+                        "ret void"
+                        if kind == "exit"
+                        else f"br label %{self.loops[-1][kind == 'break']}"
+                    )
+                    self.start(self.new_label())
+        self.values = self.values.parents
+
+    def _alloca(self, kind: str) -> Value:
+        name = f"%private{len(self.allocas)}"
+        self.allocas.append(f"  {name} = alloca {kind}, align 16, addrspace({self.PRIVATE_SPACE})")
+        return Value(f"ptr addrspace({self.PRIVATE_SPACE})", name)
+
+    def _branch(self, condition: Value, then: Body, otherwise: Body) -> None:
+        yes, no, end = (self.new_label() for _ in range(3))
+        self.do(f"br {condition}, label %{yes}, label %{no}")
+        for label, body in ((yes, then), (no, otherwise)):
+            self.start(label)
+            self.block(body)
+            self.do(f"br label %{end}")
+        self.start(end)
+
+    def _loop(self, loop: For | While) -> None:
+        head, body, latch, end = (self.new_label() for _ in range(4))
+        if isinstance(loop, For):
+            extent = self.expr(loop.extent)
+            counter = self._alloca(extent.type)
+            self.do(f"store {extent.type} 0, {counter}")
+        self.do(f"br label %{head}")
+        self.start(head)
+        self.values = self.values.new_child()
+        if isinstance(loop, For):
+            index = self.values[loop.var] = self.make(extent.type, f"load {extent.type}, {counter}")
+            test = self.make("i1", f"icmp slt {index}, {extent.name}")
+        else:
+            test = self.expr(loop.condition)
+        self.do(f"br {test}, label %{body}, label %{end}")
+        self.start(body)
+        self.loops.append((latch, end))
+        self.block(loop.body)
+        self.loops.pop()
+        self.do(f"br label %{latch}")
+        self.start(latch)
+        if isinstance(loop, For):
+            self.do(f"store {self.make(index.type, f'add nuw nsw {index}, 1')}, {counter}")
+        number = 100 + len(self.metadata)
+        self.metadata.append(f"!{number} = distinct !{{!{number}, !1}}")
+        self.do(f"br label %{head}, !llvm.loop !{number}")
+        self.values = self.values.parents
+        self.start(end)
+
+    def pointer(self, buffer: Buffer, index: Expr) -> Value:
+        """The constant goes on last, where it can become an instruction's offset."""
+        parts, constant = terms(index)
+        pointer, element = self.pointers[buffer], _stored_type(buffer.dtype)
+        steps = [self.expr(from_terms(parts, 0, index.dtype))] if parts else []
+        for step in steps + [Value(llvm_type(index.dtype), str(constant))] * bool(constant):
+            pointer = self.make(pointer.type, f"getelementptr {element}, {pointer}, {step}")
+        return pointer
+
+    def load(self, buffer: Buffer, index: Expr, dtype: str) -> Value:
+        kind, pointer = _stored_type(dtype), self.pointer(buffer, index)
+        constant = buffer.scope == "global" and buffer not in self.written
+        text = f"load {kind}, {pointer}, align {_alignment(buffer, dtype)}"
+        return self._from_memory(self.make(kind, text + ", !invariant.load !0" * constant), dtype)
+
+    def store(self, buffer: Buffer, index: Expr, value: Value, dtype: str) -> None:
+        if dtype.startswith("bool"):
+            value = self.make(_stored_type(dtype), f"zext {value} to {_stored_type(dtype)}")
+        self.do(f"store {value}, {self.pointer(buffer, index)}, align {_alignment(buffer, dtype)}")
+
+    def _from_memory(self, value: Value, dtype: str) -> Value:
+        if dtype.startswith("bool"):
+            return self.make(llvm_type(dtype), f"icmp ne {value}, zeroinitializer")
+        return value
+
+    def expr(self, expr: Expr) -> Value:
+        if expr in self.values:
+            return self.values[expr]
+        value = self._compute(expr)
+        if not expr.buffers and expr.op != "call":
+            self.values[expr] = value
+        return value
+
+    def _compute(self, expr: Expr) -> Value:
+        match expr.op:
+            case "const":
+                return self.constant(expr.value, expr.dtype)
+            case "load":
+                return self.load(expr.value, expr.args[0], expr.dtype)
+            case "address":
+                return self.pointer(expr.value, expr.args[0])
+            case "call":
+                return self.intrinsic(expr)
+            case "sum":
+                return self._sum(expr)
+            case "pack":
+                return self._pack(expr)
+            case "select" if expr.args[1].buffers or expr.args[2].buffers:
+                return self._lazy_select(*expr.args)
+            case "and" | "or" if any(arg.buffers for arg in expr.args[1:]):
+                rest = ops.rebuild(expr, expr.args[1:])
+                sides = (rest, ops.FALSE) if expr.op == "and" else (ops.TRUE, rest)
+                return self._lazy_select(expr.args[0], *sides)
+        return self.operation(expr, [self.expr(arg) for arg in expr.args])
+
+    def _sum(self, expr: Expr) -> Value:
+        """Terms of the oldest variables first, so that a loop's invariant part is one value."""
+        parts, constant = terms(expr)
+        kind, result = llvm_type(expr.dtype), None
+        for atom in sorted(parts, key=lambda a: max((v.serial for v in a.vars), default=0)):
+            term = self.expr(atom)
+            term = term if parts[atom] == 1 else self.make(kind, f"mul {term}, {parts[atom]}")
+            result = self.make(kind, f"add {result}, {term.name}") if result else term
+        assert result
+        return self.make(kind, f"add {result}, {constant}") if constant else result
+
+    def _pack(self, expr: Expr) -> Value:
+        """Two floats at a time are narrowed by one instruction."""
+        sources = [self.definitions.get(arg, arg) for arg in expr.args]
+        narrows = all(
+            s.op == "cast" and s.args[0].dtype == "float32" and not s.buffers for s in sources
+        )
+        element = expr.args[0].dtype
+        if not narrows or element not in dtypes.HALF_TYPES:
+            return self.vector([self.expr(arg) for arg in expr.args])
+        wide = [self.expr(source.args[0]) for source in sources]
+        words = [self.narrow_pair(wide[i : i + 2], element) for i in range(0, len(wide), 2)]
+        return self.bitcast(self.vector(words), llvm_type(expr.dtype))
+
+    def narrow_pair(self, pair: Sequence[Value], dtype: str) -> Value:
+        kind = "<2 x half>" if dtype == "float16" else "<2 x bfloat>"
+        return self.bitcast(self.make(kind, f"fptrunc {self.vector(pair)} to {kind}"), "i32")
+
+    def _lazy_select(self, condition: Expr, a: Expr, b: Expr) -> Value:
+        yes, no, end = (self.new_label() for _ in range(3))
+        self.do(f"br {self.expr(condition)}, label %{yes}, label %{no}")
+        incoming = []
+        for label, side in ((yes, a), (no, b)):
+            self.start(label)
+            self.values = self.values.new_child()
+            incoming.append(f"[{self.expr(side).name}, %{self.label}]")
+            self.values = self.values.parents
+            self.do(f"br label %{end}")
+        self.start(end)
+        return self.make(llvm_type(a.dtype), f"phi {llvm_type(a.dtype)} {', '.join(incoming)}")
+
+
+def _stored_type(dtype: str) -> str:
+    return llvm_type(dtype.replace("bool", "uint8"))
+
+
+def _alignment(buffer: Buffer, dtype: str) -> int:
+    return dtypes.size(buffer.dtype if buffer.in_registers else dtype)

@@ -1,0 +1,158 @@
+"""The way through the rooms: TensorIR, tile statements, a plan, per-thread TensorIR, a binary."""
+
+from __future__ import annotations
+
+import functools
+import json
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import tvm
+from tvm import tirx
+
+from memhammer import backend
+from memhammer.arch import Arch, lookup
+from memhammer.errors import CompileError
+from memhammer.frontend import read_kernel
+from memhammer.ir.lowered import ARCH, SIGNATURE, Frame
+from memhammer.ir.read import read_function
+from memhammer.ir.stmt import Function
+from memhammer.ir.write import write_function
+from memhammer.lower import lower_plan
+from memhammer.plan import Plan, make_plan
+from memhammer.runtime.program import Program
+from memhammer.runtime.signature import Signature
+
+_LOCK = threading.RLock()
+_RECURSION = 20_000  # expressions are walked recursively
+
+
+@contextmanager
+def _compiling() -> Iterator[None]:
+    with _LOCK:
+        limit = sys.getrecursionlimit()
+        sys.setrecursionlimit(max(limit, _RECURSION))
+        try:
+            yield
+        finally:
+            sys.setrecursionlimit(limit)
+
+
+def arch_of(target: Any) -> Arch:
+    if isinstance(target, tvm.target.Target):
+        if target.kind.name not in ("rocm", "cuda"):
+            raise CompileError(
+                f"'{target.kind.name}' is no GPU target", 'use memhammer.target("gfx942")'
+            )
+        return lookup(str(target.attrs.get("mcpu" if target.kind.name == "rocm" else "arch", "")))
+    return lookup(target)
+
+
+def functions_of(source: Any) -> dict[str, tirx.PrimFunc]:
+    if isinstance(source, tirx.PrimFunc):
+        return {str((source.attrs or {}).get("global_symbol", "main")): source}
+    module = source.mod if isinstance(source, tvm.s_tir.Schedule) else source
+    if not isinstance(module, tvm.IRModule):
+        raise TypeError(
+            f"expected a PrimFunc, an IRModule or a Schedule, not {type(source).__name__}"
+        )
+    return {
+        str(name.name_hint): func
+        for name, func in module.functions.items()
+        if isinstance(func, tirx.PrimFunc)
+    }
+
+
+class Build:
+    """One function on its way to one architecture. Each stage runs when first asked for."""
+
+    def __init__(self, func: tirx.PrimFunc, name: str, arch: Arch) -> None:
+        self.source, self.source_name, self.chip, self.arch = func, name, arch, arch.name
+        self.is_lowered = ARCH in (func.attrs or {})
+        if self.is_lowered and str(func.attrs[ARCH]) != arch.name:
+            cause = f"'{name}' is already lowered for {func.attrs[ARCH]}"
+            raise CompileError(cause, f"lower the original function for {arch.name}")
+        self._others = {arch: self}
+
+    def retargeted(self, arch: Arch) -> Build:
+        if arch not in self._others:
+            self._others[arch] = Build(self.source, self.source_name, arch)
+        return self._others[arch]
+
+    @functools.cached_property
+    def plan(self) -> Plan:
+        with _compiling():
+            return make_plan(read_kernel(read_function(self.source, self.source_name)), self.chip)
+
+    @functools.cached_property
+    def lowered(self) -> tirx.PrimFunc:
+        with _compiling():
+            return self.source if self.is_lowered else write_function(lower_plan(self.plan))
+
+    @functools.cached_property
+    def function(self) -> Function:
+        """What the back end and the simulator both receive."""
+        with _compiling():
+            return read_function(self.lowered, self.source_name)
+
+    @functools.cached_property
+    def frame(self) -> Frame:
+        return Frame.of(self.function)
+
+    @functools.cached_property
+    def signature(self) -> Signature:
+        return Signature.from_json(json.loads(str(self.lowered.attrs[SIGNATURE])))
+
+    @functools.cached_property
+    def _built(self) -> tuple[bytes, str]:
+        function = self.function
+        with _compiling():
+            return backend.build(function, self.chip)
+
+    @property
+    def name(self) -> str:
+        return backend.kernel_name(self.function)
+
+    @property
+    def block(self) -> tuple[int, int, int]:
+        return self.frame.block
+
+    @property
+    def dynamic_lds(self) -> int:
+        """AMD code objects declare their LDS; CUDA allows large amounts only at launch."""
+        return self.frame.lds_bytes if self.chip.platform == "cuda" else 0
+
+    @property
+    def binary(self) -> bytes:
+        return self._built[0]
+
+    @property
+    def assembly(self) -> str:
+        return self._built[1]
+
+
+def start_build(source: Any, arch: Any) -> Build:
+    chip, functions = arch_of(arch), functions_of(source)
+    if len(functions) != 1:
+        cause = f"the module holds {len(functions)} functions ({', '.join(functions)})"
+        raise CompileError(cause, 'compile one at a time, as in module["name"]')
+    ((name, func),) = functions.items()
+    return Build(func, name, chip)
+
+
+def lower(func: Any, arch: Any) -> tvm.IRModule:
+    """The per-thread TensorIR of a PrimFunc, an IRModule or a Schedule."""
+    chip = arch_of(arch)
+    return tvm.IRModule(
+        {name: Build(f, name, chip).lowered for name, f in functions_of(func).items()}
+    )
+
+
+def compile(func: Any, arch: Any) -> Program:
+    """Compile a PrimFunc, an IRModule of one function, or a Schedule."""
+    build = start_build(func, arch)
+    _ = build.binary
+    return Program(build)

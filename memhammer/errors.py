@@ -1,0 +1,28 @@
+"""The two exceptions of our own. Bad arguments raise ValueError or TypeError."""
+
+from __future__ import annotations
+
+
+class CompileError(Exception):
+    """A program that cannot be compiled: where, why, and what to do about it."""
+
+    def __init__(
+        self,
+        cause: str,
+        fix: str = "",
+        *,
+        block: str | None = None,
+        buffer: str | None = None,
+        source: str = "",
+    ) -> None:
+        self.cause, self.fix, self.block, self.buffer = cause, fix, block, buffer
+        named = (("block", block), ("buffer", buffer))
+        place = ", ".join(f"{kind} '{name}'" for kind, name in named if name)
+        text = f"{place}: {cause}" if place else cause
+        if fix:
+            text += f". {fix[0].upper()}{fix[1:]}"
+        super().__init__(f"{text}\n{source}" if source else text)
+
+
+class SimulationError(Exception):
+    """A fault that the simulator caught in a running kernel."""

@@ -1,0 +1,208 @@
+"""Shrink on-chip buffers to the tile that one workgroup, wave or iteration uses.
+
+A schedule leaves `A_shared` as large as `A`, indexed by `bx * 128 + i`. Terms that all accesses
+share, and that stay fixed while the tile lives, only say where the tile is: they are dropped.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from memhammer.frontend.kernel import Kernel, Phase
+from memhammer.ir import ops
+from memhammer.ir.expr import Buffer, Expr, const, from_terms, terms
+from memhammer.ir.stmt import (
+    Alloc,
+    Body,
+    Control,
+    For,
+    If,
+    Let,
+    Stmt,
+    While,
+    buffers_read,
+    buffers_written,
+    indices_used,
+    reindexed,
+    rewrite,
+    statements,
+    with_bodies,
+)
+
+_LARGE = 1 << 14  # elements past which a buffer is surely no single tile
+Path = tuple[Control, ...]
+
+
+@dataclass(frozen=True)
+class _Use:
+    stmt: Stmt
+    path: Path  # the statements round it, below the allocation
+    indices: tuple[Expr, ...]
+    overwrites: bool
+
+
+def compact_tiles(kernel: Kernel) -> Body:
+    units = frozenset(kernel.units.values())
+
+    def visit(body: Body) -> Body:
+        body = tuple(with_bodies(stmt, visit) for stmt in body)
+        users = _users(body)
+        for alloc in [stmt for stmt in body if isinstance(stmt, Alloc)]:
+            uses = users.get(alloc.buffer, [])
+            if (changed := _compact(body, alloc, uses, units, kernel.unit_count)) is not body:
+                body, users = changed, _users(changed)
+        return body
+
+    return visit(kernel.body)
+
+
+def _users(body: Body) -> dict[Buffer, list[_Use]]:
+    own = {stmt.buffer for stmt in body if isinstance(stmt, Alloc)}
+    found: dict[Buffer, list[_Use]] = {}
+    for stmt, path in _with_paths(body, ()) if own else ():
+        for buffer in own & (buffers_read(stmt) | buffers_written(stmt)):
+            found.setdefault(buffer, []).extend(
+                _Use(stmt, path, *i) for i in indices_used(stmt, buffer)
+            )
+    return found
+
+
+def _with_paths(body: Body, path: Path) -> Iterator[tuple[Stmt, Path]]:
+    for stmt in body:
+        yield stmt, path
+        if isinstance(stmt, Control):
+            for inner in stmt.bodies():
+                yield from _with_paths(inner, (*path, stmt))
+
+
+def _compact(
+    body: Body, alloc: Alloc, uses: list[_Use], units: frozenset[Expr], count: int
+) -> Body:
+    buffer = alloc.buffer
+    if not uses:
+        return tuple(stmt for stmt in body if stmt is not alloc)
+    if buffer.scope == "global":
+        fix = 'give it scope="shared" or "local", or pass it in as an argument'
+        raise alloc.site.error("a kernel cannot allocate global memory", fix, buffer)
+
+    def origin_in(inner: Body) -> list[Expr]:
+        varying = {s.var for s in statements(inner) if isinstance(s, For | Let)}
+        varying |= set() if buffer.in_registers else units
+        return [
+            _origin([use.indices[d] for use in uses], varying) for d in range(len(buffer.shape))
+        ]
+
+    home, origin = None, origin_in(body)
+    wanted = _size(buffer, uses, origin) > _LARGE or any(use.stmt.site.auto_copy for use in uses)
+    for depth, scope in enumerate(_common_path(uses) if wanted else ()):
+        inner = origin_in(scope.body)
+        if isinstance(scope, For) and not _self_contained(scope, depth, uses, inner):
+            break
+        if isinstance(scope, For) and inner != origin:
+            home, origin = scope, inner
+    if buffer.in_registers and count > 1 and units.isdisjoint(v for o in origin for v in o.vars):
+        _check_not_passed_between_units(alloc, uses)
+    shape, corner = _box(alloc, uses, origin)
+    if shape == buffer.shape and all(start.value == 0 for start in corner):
+        if all(index.dtype == "int32" for use in uses for index in use.indices):
+            return body
+    tile = dataclasses.replace(buffer, shape=shape, strides=())
+    if home:
+        marker = home.var
+
+        def sink(stmt: Stmt) -> list[Stmt]:
+            if isinstance(stmt, For) and stmt.var is marker:
+                return [dataclasses.replace(stmt, body=(alloc, *stmt.body))]
+            return [] if stmt is alloc else [stmt]
+
+        body = rewrite(body, sink)
+    return reindexed(
+        body,
+        buffer,
+        tile,
+        lambda old: tuple(
+            ops.cast(i - ops.cast(start, i.dtype), "int32")
+            for i, start in zip(old, corner, strict=True)
+        ),
+    )
+
+
+def _common_path(uses: list[_Use]) -> Iterator[Control]:
+    """The statements round every use."""
+    for scopes in zip(*(use.path for use in uses), strict=False):
+        if any(scope is not scopes[0] for scope in scopes) or isinstance(scopes[0], While):
+            return
+        yield scopes[0]
+
+
+def _origin(indices: list[Expr], varying: set[Expr]) -> Expr:
+    """The terms that all indices share and that hold still."""
+    first, *others = (terms(ops.cast(index, "int64"))[0] for index in indices)
+    still = {a: c for a, c in first.items() if a.vars.isdisjoint(varying) and not a.buffers}
+    shared = {atom: c for atom, c in still.items() if all(other.get(atom) == c for other in others)}
+    return from_terms(shared, 0, "int64")
+
+
+def _ranges(uses: list[_Use], origin: list[Expr]) -> list[tuple[int, int]]:
+    rests = [
+        [ops.cast(use.indices[d], "int64") - start for use in uses]
+        for d, start in enumerate(origin)
+    ]
+    return [(min(e.lo for e in rest), max(e.hi for e in rest)) for rest in rests]
+
+
+def _size(buffer: Buffer, uses: list[_Use], origin: list[Expr]) -> int:
+    pairs = zip(_ranges(uses, origin), buffer.shape, strict=True)
+    return math.prod(min(hi - lo + 1, size.hi) for (lo, hi), size in pairs)
+
+
+def _self_contained(loop: For, depth: int, uses: list[_Use], origin: list[Expr]) -> bool:
+    """Whether no iteration reads what an earlier one left."""
+    ranges = _ranges(uses, origin)
+    for start, (lo, hi) in zip(origin, ranges, strict=True):
+        if abs(terms(start)[0].get(ops.cast(loop.var, "int64"), 0)) > hi - lo:
+            return True
+    first = uses[0]
+    inner = {scope.var for scope in first.path[depth + 1 :] if isinstance(scope, For)}
+    guards = [s.condition for s in first.path[depth + 1 :] if isinstance(s, If)]
+    parts = [part for guard in guards for part in ops.conjuncts(guard)]
+    edges = all(part.op in ("lt", "le") and part.vars & inner for part in parts)
+    return first.overwrites and edges and _ranges([first], origin) == ranges
+
+
+def _box(alloc: Alloc, uses: list[_Use], origin: list[Expr]) -> tuple[tuple[Expr, ...], list[Expr]]:
+    """The tile's shape, and what to subtract from each index."""
+    shape, corner = [], []
+    for size, start, (lo, hi) in zip(
+        alloc.buffer.shape, origin, _ranges(uses, origin), strict=True
+    ):
+        if size.is_const and (start.is_const or hi - lo + 1 > size.value):
+            shape.append(const(size.value))
+            corner.append(const(0, "int64"))
+        elif hi - lo < 1 << 24:
+            shape.append(const(hi - lo + 1))
+            corner.append(start + lo)
+        else:
+            fix = "split the loops that index it, so that each step needs a tile of constant size"
+            raise alloc.site.error(f"its size {size} is not constant", fix, alloc.buffer)
+    return tuple(shape), corner
+
+
+def _check_not_passed_between_units(alloc: Alloc, uses: list[_Use]) -> None:
+    """Run in order, a tile allocated outside a wave loop would carry one wave's values to the next."""
+    by_phase: dict[Control | None, list[_Use]] = {}
+    for use in uses:
+        by_phase.setdefault(next((s for s in use.path if isinstance(s, Phase)), None), []).append(
+            use
+        )
+    written = any(use.overwrites for phase, found in by_phase.items() if phase for use in found)
+    for found in by_phase.values():
+        if written and not found[0].overwrites:
+            raise found[0].stmt.site.error(
+                "it is allocated outside a threadIdx loop that writes it, and read before it is set",
+                "allocate it inside the loop, index it by the loop's variable, or make it shared",
+                alloc.buffer,
+            )

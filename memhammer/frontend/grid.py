@@ -1,0 +1,163 @@
+"""Find the grid and the loops over waves or threads."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+
+from memhammer.frontend.kernel import Kernel, Phase
+from memhammer.ir import ops
+from memhammer.ir.expr import Expr, var
+from memhammer.ir.stmt import (
+    Alloc,
+    Body,
+    For,
+    Function,
+    If,
+    Jump,
+    Let,
+    Stmt,
+    While,
+    rewrite,
+    statements,
+    substituted,
+    with_bodies,
+)
+
+GRID_AXES = ("blockIdx.x", "blockIdx.y", "blockIdx.z")
+UNIT_AXES = ("threadIdx.x", "threadIdx.y", "threadIdx.z")
+
+
+def find_grid(function: Function) -> Kernel:
+    grid: dict[str, tuple[Expr, Expr]] = {}
+    body = _lift_grid(function.body, grid)
+    if any(isinstance(s, Alloc) and s.buffer.scope.startswith("wmma") for s in statements(body)):
+        body = rewrite(body, _drop_idle_lanes)
+    extents: dict[str, int] = {}
+    for loops in _phases(body):
+        for loop in loops:
+            if not loop.extent.is_const or loop.extent.value < 1:
+                cause = f"the extent of {loop.thread} is {loop.extent}"
+                raise loop.site.error(cause, "make it a positive constant")
+            extents[loop.thread] = max(extents.get(loop.thread, 1), loop.extent.value)
+    units = {t: var("t" + t[-1], "int32", 0, extents[t] - 1) for t in UNIT_AXES if t in extents}
+    return Kernel(function, grid, units, _bind_units(body, units, last=True))
+
+
+def _is_grid(stmt: Stmt) -> bool:
+    return isinstance(stmt, For) and stmt.thread in GRID_AXES
+
+
+def _is_unit(stmt: Stmt) -> bool:
+    return isinstance(stmt, For) and stmt.thread in UNIT_AXES
+
+
+def _lift_grid(body: Body, grid: dict[str, tuple[Expr, Expr]]) -> Body:
+    """The body of one workgroup."""
+    loop = next(filter(_is_grid, statements(body)), None)
+    if loop is None:
+        return body
+    *before, last = body
+    wraps = _is_grid(last) or _is_unit(last) or (isinstance(last, If) and not last.otherwise)
+    if not wraps or not all(isinstance(stmt, Alloc | Let) for stmt in before):
+        cause = "a blockIdx loop does not enclose the whole function"
+        raise loop.site.error(cause, "give each function one grid, as its outermost loops")
+    if not (isinstance(last, For) and _is_grid(last)):
+        return (*before, with_bodies(last, lambda inner: _lift_grid(inner, grid)))
+    if last.thread in grid:
+        raise last.site.error(f"two loops are bound to {last.thread}", "fuse them into one")
+    if last.extent.buffers or any(isinstance(s, Let) and s.var in last.extent.vars for s in before):
+        fix = "launch enough workgroups for the worst case, and let the others return"
+        raise last.site.error(f"the extent of {last.thread} is read from memory", fix)
+    if any(index in last.extent.vars for index, _ in grid.values()):
+        cause = f"the extent of {last.thread} depends on another blockIdx"
+        raise last.site.error(cause, "use the largest extent and a guard")
+    grid[last.thread] = last.var, last.extent
+    return (*before, *_lift_grid(_leave(last.body, last, allowed=True), grid))
+
+
+def _leave(body: Body, loop: For, allowed: bool) -> Body:
+    """Turn `continue` in a bound loop into an exit."""
+
+    def change(stmt: Stmt) -> Stmt:
+        if isinstance(stmt, Jump) and stmt.kind != "exit":
+            if stmt.kind == "break" or not allowed:
+                cause = (
+                    f"'{stmt.kind}' cannot leave this {loop.thread} loop, which runs in parallel"
+                )
+                raise stmt.site.error(cause, "put the rest of the loop under an 'if'")
+            return dataclasses.replace(stmt, kind="exit")
+        return (
+            stmt if isinstance(stmt, For | While) else with_bodies(stmt, lambda b: map(change, b))
+        )
+
+    return tuple(map(change, body))
+
+
+def _drop_idle_lanes(stmt: Stmt) -> Body:
+    """Fragments belong to whole waves: drop a threadIdx.x loop that only repeats their work."""
+    if isinstance(stmt, For) and stmt.thread == "threadIdx.x":
+        exprs = [expr for inner in statements(stmt.body) for expr in inner.exprs()]
+        own = {s.buffer for s in statements(stmt.body) if isinstance(s, Alloc)}
+        written = {getattr(s, "buffer", None) for s in statements(stmt.body)} - own
+        if not any(stmt.var in expr.vars or expr.buffers & written for expr in exprs):
+            return stmt.body
+    return (stmt,)
+
+
+def _nested(loop: For) -> list[For]:
+    """A unit loop and those on other axes that fill it. Deeper ones are read as plain loops."""
+    loops = [loop]
+    while loops[-1].body:
+        *before, last = loops[-1].body
+        fills = (
+            isinstance(last, For)
+            and _is_unit(last)
+            and all(isinstance(s, Alloc | Let) for s in before)
+        )
+        if not fills or not isinstance(last, For) or any(last.thread == x.thread for x in loops):
+            break
+        loops.append(last)
+    return loops
+
+
+def _phases(body: Body) -> Iterator[list[For]]:
+    for stmt in body:
+        if isinstance(stmt, For) and _is_unit(stmt):
+            yield _nested(stmt)
+        else:
+            for inner in stmt.bodies():
+                yield from _phases(inner)
+
+
+def _as_plain_loop(stmt: Stmt) -> Body:
+    if isinstance(stmt, For) and stmt.thread:
+        if not _is_unit(stmt) and not stmt.thread.startswith("vthread"):
+            fix = f"use one of {', '.join(GRID_AXES + UNIT_AXES)}"
+            raise stmt.site.error(f"the thread axis '{stmt.thread}' is unknown", fix)
+        return (dataclasses.replace(stmt, thread="", extent=ops.cast(stmt.extent, stmt.var.dtype)),)
+    return (stmt,)
+
+
+def _bind_units(body: Body, units: dict[str, Expr], last: bool) -> Body:
+    result: list[Stmt] = []
+    for stmt in body:
+        final = last and stmt is body[-1]
+        if isinstance(stmt, For) and _is_unit(stmt):
+            result += _phase(_nested(stmt), units, final)
+        else:
+            final = final and isinstance(stmt, If)
+            result += _as_plain_loop(with_bodies(stmt, lambda b, f=final: _bind_units(b, units, f)))  # type: ignore[misc]
+    return tuple(result)
+
+
+def _phase(loops: list[For], units: dict[str, Expr], last: bool) -> Body:
+    between = [stmt for loop in loops[:-1] for stmt in loop.body[:-1]]
+    lets = [stmt for stmt in between if isinstance(stmt, Let)]
+    body = rewrite([*lets, *_leave(loops[-1].body, loops[-1], last)], _as_plain_loop)
+    body = substituted(body, {loop.var: units[loop.thread] for loop in loops})
+    extents = {loop.thread: loop.extent.value for loop in loops}
+    takes_part = ops.all_of(ops.lt(unit, extents.get(tag, 1)) for tag, unit in units.items())
+    if takes_part is not ops.TRUE:
+        body = (If(takes_part, body=body, site=loops[0].site),)
+    return (*(s for s in between if isinstance(s, Alloc)), Phase(body=body, site=loops[0].site))

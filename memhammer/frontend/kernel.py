@@ -1,0 +1,85 @@
+"""A program as the front end hands it on."""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from memhammer.ir import ops
+from memhammer.ir.expr import Buffer, Expr
+from memhammer.ir.rewrite import loads
+from memhammer.ir.stmt import Body, Control, Function, Store
+
+
+class Team(enum.Enum):
+    """Who runs a statement. A unit is a wave, or a thread where the program binds threadIdx.x."""
+
+    EACH = "each unit, for itself"
+    FIRST = "the first unit, as all would do the same"
+    WORKGROUP = "all threads together, once"
+
+
+@dataclass(frozen=True, eq=False)
+class Nest(Store):
+    """A store for every value of `axes` where `guard` holds, in any order.
+
+    With `reduce` set, `value` is combined into the element by that operation. Once normalized, a
+    nest that writes a register tile has that tile's coordinates as its first axes.
+    """
+
+    axes: tuple[Expr, ...] = ()
+    guard: Expr = ops.TRUE
+    reduce: str = ""
+    team: Team = Team.EACH
+
+    def exprs(self) -> tuple[Expr, ...]:
+        old = (self.target,) if self.reduce else ()
+        return (self.guard, *self.indices, self.value, *old)
+
+    @property
+    def target(self) -> Expr:
+        """The element written, as a load."""
+        return ops.load(self.buffer, self.indices)
+
+    @property
+    def sources(self) -> list[Expr]:
+        return loads(self.guard, *self.indices, self.value)
+
+    @property
+    def reduced_axes(self) -> tuple[Expr, ...]:
+        return tuple(axis for axis in self.axes if axis not in self.target.vars)
+
+    @property
+    def points(self) -> int:
+        return math.prod(axis.extent for axis in self.axes)
+
+    def tiles(self) -> list[Expr]:
+        """Its accesses to register tiles that move with an axis, the target first."""
+        accesses = [self.target, *self.sources]
+        return [a for a in accesses if a.value.in_registers and not a.vars.isdisjoint(self.axes)]
+
+
+@dataclass(frozen=True, eq=False)
+class Phase(Control):
+    """One loop over the units. In it, no unit touches another's part of an `owned` buffer."""
+
+    owned: frozenset[Buffer] = frozenset()
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    function: Function  # for its name, parameters and assumptions
+    grid: Mapping[str, tuple[Expr, Expr]]  # "blockIdx.x": (variable, extent)
+    units: Mapping[str, Expr]  # "threadIdx.y": variable
+    body: Body
+
+    @property
+    def per_thread(self) -> bool:
+        """Whether the program binds the lanes itself."""
+        return "threadIdx.x" in self.units
+
+    @property
+    def unit_count(self) -> int:
+        return math.prod(unit.extent for unit in self.units.values())

@@ -1,0 +1,198 @@
+"""Gather loops into nests, from the inside out. A loop whose order matters stays a loop."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable
+
+from memhammer.frontend.dependence import as_reduction, keeps_apart
+from memhammer.frontend.kernel import Nest
+from memhammer.frontend.scalars import is_scalar
+from memhammer.ir import ops
+from memhammer.ir.expr import Buffer, Expr, const, var
+from memhammer.ir.rewrite import loads, walk
+from memhammer.ir.stmt import (
+    Alloc,
+    Body,
+    For,
+    If,
+    Let,
+    Stmt,
+    Store,
+    buffers_read,
+    buffers_written,
+    reindexed,
+    rewrite,
+    statements,
+    substituted,
+    touches,
+)
+
+_STRIP = 1 << 12  # elements in one step of a copy whose length is known only at run time
+_MOST_TEMPORARIES = 1 << 14  # elements that a scalar may grow to
+
+
+def collect_nests(body: Body) -> Body:
+    grown: set[Buffer] = set()  # scalars that became tiles
+
+    def change(stmt: Stmt) -> Iterable[Stmt]:
+        if isinstance(stmt, Store):
+            return [Nest(stmt.buffer, stmt.indices, stmt.value, site=stmt.site)]
+        if not isinstance(stmt, For):
+            return [stmt]
+        first, loop = _hoist_first_iteration(stmt)
+        return [*first, *(_absorb(loop, grown) or [loop])]
+
+    return rewrite(body, change)
+
+
+def _guarded(nest: Nest, condition: Expr) -> Nest:
+    return dataclasses.replace(nest, guard=ops.all_of([condition, nest.guard]))
+
+
+def _hoist_first_iteration(loop: For) -> tuple[list[Stmt], For]:
+    """Move `if k == 0: x = 0`, which is what `T.init` means, in front of the loop over k."""
+    first = ops.eq(loop.var, 0)
+    runs = ops.lt(const(0, loop.extent.dtype), loop.extent)
+    hoisted: list[Stmt] = []
+    kept: list[Stmt] = []
+    for stmt in loop.body:
+        early, rest = _first_iteration_part(stmt, first)
+        movable = early and early.buffer not in loop.extent.buffers
+        if early and movable and all(_commute(early, earlier) for earlier in kept):
+            hoisted += substituted([_guarded(early, runs)], {loop.var: const(0, loop.var.dtype)})
+            kept += rest
+        else:
+            kept.append(stmt)
+    return hoisted, dataclasses.replace(loop, body=tuple(kept))
+
+
+def _first_iteration_part(stmt: Stmt, first: Expr) -> tuple[Nest | None, Body]:
+    """A nest that opens the statement and does nothing unless `first` holds, and what is left."""
+    if isinstance(stmt, Nest):
+        return (stmt if first in ops.conjuncts(stmt.guard) else None), ()
+    if not isinstance(stmt, If) or stmt.otherwise or not stmt.body:
+        return None, ()
+    head, *tail = stmt.body
+    if isinstance(head, Nest):
+        head = _guarded(head, stmt.condition)
+    early, rest = _first_iteration_part(head, first)
+    if early is None or early.buffer in stmt.condition.buffers:
+        return None, ()
+    left = (*rest, *tail)
+    return _guarded(early, stmt.condition), (dataclasses.replace(stmt, body=left),) if left else ()
+
+
+def _commute(nest: Stmt, earlier: Stmt) -> bool:
+    inner = list(statements([earlier]))
+    used = buffers_read(nest) | buffers_written(nest)
+    if isinstance(earlier, Alloc):
+        return earlier.buffer not in used
+    if isinstance(earlier, Let) and any(earlier.var in expr.vars for expr in nest.exprs()):
+        return False
+    plain = all(isinstance(stmt, Nest | For | If | Let | Alloc) for stmt in inner)
+    clash = used & buffers_written(*inner) or buffers_written(nest) & buffers_read(*inner)
+    return plain and not clash
+
+
+def _as_nests(body: Iterable[Stmt]) -> list[Stmt] | None:
+    """The body as nests and allocations only, with branches as guards."""
+    pending, done = list(body), []
+    while pending:
+        stmt = pending.pop(0)
+        if isinstance(stmt, Let):
+            pending = _without_let(stmt, pending)
+        elif isinstance(stmt, If) and (branches := _branches(stmt)) is not None:
+            done += branches
+        elif isinstance(stmt, Nest | Alloc):
+            done.append(stmt)
+        else:
+            return None
+    return done
+
+
+def _without_let(let: Let, rest: list[Stmt]) -> list[Stmt]:
+    later = [stmt for stmt in statements(rest) if isinstance(stmt, Nest)]
+    if later and not later[-1].axes:  # a last single store comes after every use
+        later.pop()
+    if let.value.buffers.isdisjoint(buffers_written(*later)):
+        return list(substituted(rest, {let.var: let.value}))
+    holder = Buffer(let.var.value, let.var.dtype, (const(1),), "local")
+    keep = Nest(holder, (const(0),), let.value, site=let.site)
+    return [Alloc(holder, site=let.site), keep, *substituted(rest, {let.var: keep.target})]
+
+
+def _branches(branch: If) -> list[Stmt] | None:
+    then, otherwise = _as_nests(branch.body), _as_nests(branch.otherwise)
+    if then is None or otherwise is None:
+        return None
+    nests = [stmt for stmt in then + otherwise if isinstance(stmt, Nest)]
+    single = all(not nest.axes and nest.guard is ops.TRUE for nest in nests)
+    if len(then) == len(otherwise) == 1 and len(nests) == 2 and single:
+        if nests[0].target is nests[1].target:
+            value = ops.select(branch.condition, nests[0].value, nests[1].value)
+            return [dataclasses.replace(nests[0], value=value)]
+    settled = nests[:-1] if nests and not nests[-1].axes else nests
+    if not branch.condition.buffers.isdisjoint(buffers_written(*settled)):
+        return None
+    sides = ((then, branch.condition), (otherwise, ops.negate(branch.condition)))
+    return [_guarded(s, when) if isinstance(s, Nest) else s for side, when in sides for s in side]
+
+
+def _absorb(loop: For, grown: set[Buffer]) -> Body | None:
+    parts = _as_nests(loop.body) if loop.stages == 1 else None
+    if not parts:
+        return None
+    nests = [stmt for stmt in parts if isinstance(stmt, Nest)]
+    if not loop.extent.buffers.isdisjoint(buffers_written(*nests)):
+        return None
+    length, outer = _static_length(loop, nests), None
+    if length is None:
+        if not nests or not all(nest.site.auto_copy and not nest.tiles() for nest in nests):
+            return None
+        length = 1 << max((_STRIP // max(nest.points for nest in nests)).bit_length() - 1, 0)
+        outer = var(f"{loop.var.value}_strip", loop.var.dtype, 0, loop.var.hi // length)
+    axis = var(loop.var.value, "int32", 0, length - 1)
+    position = ops.cast(axis, loop.var.dtype) + (outer * length if outer else 0)
+    inside = ops.lt(position, loop.extent)
+    body = substituted(parts, {loop.var: position})
+    tiles = []
+    for scalar in [stmt.buffer for stmt in parts if isinstance(stmt, Alloc)]:
+        if not (is_scalar(scalar) or scalar in grown) or scalar.count * length > _MOST_TEMPORARIES:
+            return None
+        tiles.append(dataclasses.replace(scalar, shape=(const(length), *scalar.shape)))
+        body = reindexed(body, scalar, tiles[-1], lambda indices: (axis, *indices))
+    nests = [stmt for stmt in body if isinstance(stmt, Nest)]
+    if not all(_any_order(axis, nests, buffer) for buffer in buffers_written(*nests)):
+        return None
+    grown.update(tiles)
+    body = tuple(
+        dataclasses.replace(_guarded(s, inside), axes=(axis, *s.axes)) if isinstance(s, Nest) else s
+        for s in body
+    )
+    if outer:
+        return (For(outer, (loop.extent + length - 1) // length, body=body, site=loop.site),)
+    return body
+
+
+def _static_length(loop: For, nests: list[Nest]) -> int | None:
+    """The most iterations that the loop can run: its own bound, or a tile's that it indexes."""
+    if loop.extent.is_const or loop.extent.hi <= _STRIP:
+        return loop.extent.hi
+    accesses = [a for n in nests if n.guard is ops.TRUE for a in (n.target, *_always_read(n))]
+    tiles = [access for access in accesses if access.value.scope != "global"]
+    index = ops.cast(loop.var, "int32")
+    sizes = [n for a in tiles for i, n in zip(a.args, a.value.extents, strict=True) if i is index]
+    return min(sizes, default=None)
+
+
+def _always_read(nest: Nest) -> list[Expr]:
+    lazy = any(e.op in ("select", "and", "or") for e in walk(nest.value))
+    return [] if lazy else loads(nest.value)
+
+
+def _any_order(axis: Expr, nests: list[Nest], buffer: Buffer) -> bool:
+    users = [nest for nest in nests if touches(nest, buffer)]
+    if len(users) == 1 and axis not in users[0].target.vars:
+        return as_reduction(users[0]) is not None
+    return keeps_apart(axis, users, buffer)

@@ -1,0 +1,4 @@
+"""TensorIR as plain Python objects, shared by every room that reads or writes a program.
+
+Only `read` and `write` touch TVM.
+"""

@@ -1,0 +1,49 @@
+"""The frame of a per-thread function, as the back ends and the simulator need it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from memhammer.ir import dtypes
+from memhammer.ir.expr import Buffer, Expr
+from memhammer.ir.stmt import Alloc, Body, For, Function, statements
+
+ARCH = "memhammer.arch"
+SIGNATURE = "memhammer.signature"
+
+
+def symbols_of(function: Function) -> list[Expr]:
+    """The variables that only the arguments' shapes and strides give a value."""
+    buffers = [param for param in function.params if isinstance(param, Buffer)]
+    sizes = (size for buffer in buffers for size in (*buffer.shape, *buffer.strides))
+    return [s for s in dict.fromkeys(sizes) if s.op == "var" and s not in function.params]
+
+
+@dataclass(frozen=True)
+class Frame:
+    indices: dict[str, Expr]  # "threadIdx.x": variable
+    block: tuple[int, int, int]
+    body: Body  # of one thread
+    shared: tuple[Buffer, ...]
+
+    @staticmethod
+    def of(function: Function) -> Frame:
+        indices, extents, body = {}, {}, function.body
+        while len(body) == 1 and isinstance(loop := body[0], For) and loop.thread:
+            indices[loop.thread], extents[loop.thread], body = (
+                loop.var,
+                loop.extent.value,
+                loop.body,
+            )
+        x, y, z = (extents.get(f"threadIdx.{axis}", 1) for axis in "xyz")
+        buffers = (stmt.buffer for stmt in statements(body) if isinstance(stmt, Alloc))
+        return Frame(indices, (x, y, z), body, tuple(b for b in buffers if b.scope == "shared"))
+
+    @property
+    def threads(self) -> int:
+        return math.prod(self.block)
+
+    @property
+    def lds_bytes(self) -> int:
+        return max((b.offset + b.count * dtypes.size(b.dtype) for b in self.shared), default=0)

@@ -1,0 +1,85 @@
+"""Write a plan out as per-thread TensorIR."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from memhammer.ir import intrinsics, ops
+from memhammer.ir.expr import Buffer, Expr, const, var
+from memhammer.ir.lowered import ARCH, SIGNATURE, symbols_of
+from memhammer.ir.stmt import Alloc, Body, For, Function, Let
+from memhammer.lower.context import Context
+from memhammer.lower.naming import name_common_values, without_unused
+from memhammer.lower.steps import write_body
+from memhammer.plan import Plan
+
+__all__ = ["lower_plan"]
+
+_RESERVED = ("main",)  # ptxas and linkers treat it as a program's entry
+
+
+def lower_plan(plan: Plan) -> Function:
+    """Arguments become flat buffers, followed by the sizes and strides that they carried."""
+    source, context = plan.kernel.function, Context(plan)
+    write_body(context, plan.body)
+    tiles = [*(context.flat[tile] for tile in plan.shared), *context.holders.values()]
+    indices, lets = _thread_indices(plan)
+    body: Body = (*map(Alloc, tiles), *lets, *context.emitter.body)
+    body = name_common_values(without_unused(body))
+    for thread, index in reversed(indices.items()):
+        body = (For(index, const(index.extent), thread, body=body),)
+    for thread, (index, extent) in reversed(plan.kernel.grid.items()):
+        body = (For(index, extent, thread, body=body),)
+    params = [context.flat[p] if isinstance(p, Buffer) else p for p in source.params]
+    attrs = {ARCH: plan.arch.name, SIGNATURE: json.dumps(_signature(plan, context))}
+    name = source.name + "_kernel" * (source.name in _RESERVED)
+    return Function(name, (*params, *symbols_of(source)), body, attrs=attrs)
+
+
+def _thread_indices(plan: Plan) -> tuple[dict[str, Expr], list[Let]]:
+    """A wave's index is the same in all its lanes, and the hardware gains from knowing that."""
+    indices, lets = dict(plan.threads.indices), []
+    for thread, index in list(indices.items())[1:] if not plan.threads.per_thread else ():
+        indices[thread] = var(f"thread_{thread[-1]}", "int32", 0, index.hi)
+        uniform = ops.call(intrinsics.UNIFORM, "int32", indices[thread])
+        lets.append(Let(index, ops.binary("bitand", uniform, (1 << index.hi.bit_length()) - 1)))
+    return indices, lets
+
+
+def _formula(expr: Expr) -> Any:
+    if expr.op in ("const", "var"):
+        return expr.value
+    if expr.op == "sum":
+        products = (
+            ["mul", c, _formula(atom)] for atom, c in zip(expr.args, expr.value[0], strict=True)
+        )
+        return ["add", expr.value[1], *products]
+    return _formula(expr.args[0]) if expr.op == "cast" else [expr.op, *map(_formula, expr.args)]
+
+
+def _signature(plan: Plan, context: Context) -> dict[str, Any]:
+    """What the runtime checks and computes before a launch; see `memhammer.runtime.signature`."""
+    source = plan.kernel.function
+
+    def describe(param: Buffer | Expr) -> dict[str, Any]:
+        if isinstance(param, Expr):
+            return {"name": param.value, "dtype": param.dtype}
+        return {
+            "name": param.name,
+            "dtype": param.dtype,
+            "shape": [_formula(size) for size in param.shape],
+            "strides": [_formula(stride) for stride in param.strides],
+            "align": context.alignment.get(param, 1),
+            "written": param in context.written,
+        }
+
+    grid = plan.kernel.grid
+    return {
+        "params": [describe(param) for param in source.params],
+        "symbols": [describe(symbol) for symbol in symbols_of(source)],
+        "assumptions": [_formula(condition) for condition in source.assumptions],
+        "grid": [
+            _formula(grid[f"blockIdx.{x}"][1]) if f"blockIdx.{x}" in grid else 1 for x in "xyz"
+        ],
+    }

@@ -1,0 +1,70 @@
+"""What lowering keeps while it writes out one plan."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Hashable, Mapping, Sequence
+
+from memhammer.ir import dtypes, ops
+from memhammer.ir.expr import Buffer, Expr, const, var
+from memhammer.ir.stmt import statements
+from memhammer.lower.addresses import shared_offset, slot_offset
+from memhammer.lower.emitter import Emitter
+from memhammer.lower.registers import Registers
+from memhammer.plan import Plan
+from memhammer.plan.effects import effects
+from memhammer.plan.vectors import global_offset
+
+
+class Context:
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.threads, self.emitter = plan, plan.threads, Emitter()
+        self.written = {buffer for buffer, writes in effects(*statements(plan.body)) if writes}
+        self.registers = {
+            tile: Registers(tile, placed, self.emitter, plan.threads)
+            for tile, placed in plan.registers.items()
+        }
+        self.flat = {
+            buffer: Buffer(
+                buffer.name,
+                buffer.dtype,
+                (const(tile.slots * tile.count),),
+                "shared",
+                offset=tile.offset,
+            )
+            for buffer, tile in plan.shared.items()
+        }
+        for param in plan.kernel.function.params:
+            if isinstance(param, Buffer):
+                self.flat[param] = dataclasses.replace(param, shape=(_span(param),), strides=())
+        self.alignment: dict[Buffer, int] = {}  # that the widest access to each argument needs
+        self.holders: dict[Hashable, Buffer] = {}
+
+    def holder(self, key: Hashable, source: Buffer, count: int) -> Buffer:
+        """Registers for what is fetched ahead."""
+        if key not in self.holders:
+            self.holders[key] = Buffer(
+                f"{source.name}_ahead", source.dtype, (const(count),), "local"
+            )
+        return self.holders[key]
+
+    def locate(
+        self, buffer: Buffer, indices: Sequence[Expr], width: int, bindings: Mapping[Expr, Expr]
+    ) -> tuple[Buffer, Expr]:
+        """The flat buffer and offset of an element in memory."""
+        if buffer.scope == "global":
+            size = width * dtypes.size(buffer.dtype)
+            self.alignment[buffer] = max(self.alignment.get(buffer, 1), size)
+            return self.flat[buffer], global_offset(buffer, indices)
+        tile = self.plan.shared[buffer]
+        return self.flat[buffer], shared_offset(tile, indices) + slot_offset(tile, bindings)
+
+
+def _span(buffer: Buffer) -> Expr:
+    """Elements from the first to the last."""
+    last = global_offset(buffer, [ops.cast(size, "int64") - 1 for size in buffer.shape])
+    return (
+        const(max(last.value + 1, 0), last.dtype)
+        if last.is_const
+        else var(f"{buffer.name}_span", "int64")
+    )

@@ -1,0 +1,194 @@
+"""Products as matrix instructions."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping
+
+from memhammer.arch import Fragment
+from memhammer.frontend import Nest
+from memhammer.ir import dtypes, intrinsics, ops
+from memhammer.ir.expr import Expr, const
+from memhammer.lower.addresses import slot_offset
+from memhammer.lower.context import Context
+from memhammer.lower.evaluate import Evaluator
+from memhammer.lower.reductions import accumulate
+from memhammer.lower.registers import Registers
+from memhammer.plan import groups, products
+from memhammer.plan.steps import Product
+from memhammer.plan.threads import Batch, lane_map
+
+Point = dict[Expr, int]
+
+
+class _Multiplier:
+    def __init__(
+        self, context: Context, product: Product, nest: Nest, evaluator: Evaluator
+    ) -> None:
+        self.context, self.product, self.nest, self.evaluator = context, product, nest, evaluator
+        self.tiling = tiling = product.tiling
+        self.bits = dict(tiling.bits)
+        self.a, self.b = products.operands(tiling, nest.value)
+        self.batches: dict[Fragment, Batch] = {}
+        self.packed: dict[Expr, Expr] = {}
+
+    def corners(self, roles: str) -> Iterator[Point]:
+        """The first point of each instruction, over these roles and every axis that has none."""
+        axes = {axis: range(axis.lo, axis.hi + 1) for axis in self.nest.axes}
+        for role, axis in self.tiling.axes.items():
+            mask = sum(1 << bit for bit in self.bits[role])
+            del axes[axis]
+            axes[axis] = (
+                [c for c in range(axis.lo, axis.hi + 1) if not c & mask]
+                if role in roles
+                else [axis.lo]
+            )  # type: ignore[assignment]
+        order = [a for a in axes if a not in self.tiling.axes.values()] + [
+            self.tiling.axes[r] for r in "kmn"
+        ]
+        for point in itertools.product(*(axes[axis] for axis in order)):
+            where = dict(zip(order, point, strict=True))
+            yield {axis: where[axis] for axis in self.nest.axes}
+
+    def slots(self, fragment: Fragment, corner: Mapping[Expr, int]) -> Iterator[Point]:
+        for slot in range(fragment.count):
+            point = dict(corner)
+            for position, (role, bit) in enumerate(fragment.slots):
+                point[self.tiling.axes[role]] += (slot >> position & 1) << self.bits[role][bit]
+            yield point
+
+    def operand(self, fragment: Fragment, expr: Expr, corner: Point) -> Expr:
+        values = [
+            self.evaluator.value(expr, self.batch(fragment), p)
+            for p in self.slots(fragment, corner)
+        ]
+        vector = ops.pack(values)
+        if vector not in self.packed:
+            self.packed[vector] = self.context.emitter.bind(vector, "fragment")
+        return self.packed[vector]
+
+    def batch(self, fragment: Fragment) -> Batch:
+        if fragment not in self.batches:
+            layout = products.fragment_layout(self.tiling, fragment, self.nest.axes)
+            self.batches[fragment] = lane_map(self.nest.axes, layout, self.context.threads).batches[
+                0
+            ]
+        return self.batches[fragment]
+
+    def name(self, point: Point) -> tuple[int, ...]:
+        return tuple(point.values())[: len(self.nest.indices)]
+
+    def by_each_wave(self, tile: Registers) -> None:
+        instruction, emitter = self.tiling.instruction, self.context.emitter
+        sums: dict[tuple[int, ...], tuple[Point, Expr]] = {}
+        for corner in self.corners("kmn"):
+            if self.name(corner) in sums:
+                c = sums[self.name(corner)][1]
+            else:
+                c = ops.pack(
+                    [
+                        ops.cast(tile.get(self.name(p)), "float32")
+                        for p in self.slots(instruction.d, corner)
+                    ]
+                )
+            a, b = (
+                self.operand(instruction.a, self.a, corner),
+                self.operand(instruction.b, self.b, corner),
+            )
+            d = emitter.bind(ops.call(instruction.name, c.dtype, a, b, c), tile.buffer.name)
+            sums[self.name(corner)] = corner, d
+        for corner, d in sums.values():
+            for slot, point in enumerate(self.slots(instruction.d, corner)):
+                guard = self.evaluator.value(self.nest.guard, self.batch(instruction.d), point)
+                value = ops.cast(ops.extract(d, slot), tile.buffer.dtype)
+                name = self.name(point)
+                tile.set(
+                    name, value if guard is ops.TRUE else ops.select(guard, value, tile.get(name))
+                )
+
+    def by_four_waves(self, tile: Registers) -> None:
+        instruction, emitter = self.tiling.instruction, self.context.emitter
+        m, n = self.tiling.axes["m"], self.tiling.axes["n"]
+        if self.product.a_in_shared:  # the hardware steps evenly through eights of rows, two a wave
+            self.bits["m"] = (0, 1, 2, m.extent.bit_length() - 2)
+        step = (
+            64
+            if n.extent % 64 == 0
+            else 32
+            if n.extent % 32 == 0
+            else 16
+            if n.extent % 16 == 0
+            else 8
+        )
+        width = max(w for w in range(step, groups.MOST_COLUMNS + 1, step) if n.extent % w == 0)
+        zero, started, calls = const(0, "float32"), set(), []
+        for corner in (
+            dict(c) | {n: first} for c in self.corners("km") for first in range(n.lo, n.hi, width)
+        ):
+            columns = (corner | {n: corner[n] + c} for c in range(0, width, instruction.size("n")))
+            registers = [
+                tile.slots[self.name(p)] for c in columns for p in self.slots(instruction.d, c)
+            ]
+            adds = registers[0] in started or any(emitter.peek(r) is not zero for r in registers)
+            started.add(registers[0])
+            a = (
+                self._shared_a(corner)
+                if self.product.a_in_shared
+                else (self.operand(instruction.a, self.a, corner), 0, 0)
+            )
+            addresses = [ops.address(tile.buffer, register.args[0]) for register in registers]
+            calls.append((const(adds, "bool"), *a, *self._shared_b(corner), *addresses))
+        emitter.save({tile.buffer})
+        emitter.forget({tile.buffer})
+        first_use = {call[-1]: call for call in reversed(calls)}.values()
+        live = (
+            x
+            for call in first_use
+            if call[0] is ops.TRUE
+            for x in call[len(intrinsics.GROUP_ARGUMENTS) :]
+        )
+        emitter.effect(intrinsics.GROUP_BEGIN, *live)
+        for call in calls:
+            emitter.effect(intrinsics.GROUP_PRODUCT, *call)
+        emitter.effect(intrinsics.GROUP_COMMIT)
+
+    def _shared(
+        self, element: Expr, corner: Point, rows: Expr | None
+    ) -> tuple[Expr, int, int, Expr]:
+        """(address, a panel's width in bytes, bytes between panels, the index along a panel)."""
+        first = groups.corner(element, self.context.threads, rows)
+        assert first
+        tile, size = self.context.plan.shared[element.value], dtypes.size(element.dtype)
+        batch = Batch(dict.fromkeys(corner, const(0)))
+        offset = tile.layout.offset(
+            [self.evaluator.value(index, batch, corner) for index in first.args]
+        )
+        inner = next(
+            d
+            for d, n in enumerate(element.value.extents)
+            if tile.layout.strides[d][-1] == 1 and n > 1
+        )
+        width = tile.layout.sizes[inner][-1]
+        address = ops.address(self.context.flat[element.value], offset + slot_offset(tile, {}))
+        return address, width * size, tile.layout.strides[inner][0] * size, element.args[inner]
+
+    def _shared_a(self, corner: Point) -> tuple[Expr, int, int]:
+        m = self.tiling.axes["m"]
+        address, width, *_ = self._shared(self.a, corner, m)
+        return address, width, width * m.extent // 2
+
+    def _shared_b(self, corner: Point) -> tuple[Expr | int, ...]:
+        address, width, panels, along = self._shared(self.b, corner, None)
+        transposed = self.tiling.axes["n"] in along.vars
+        return address, width, width * groups.CORE_ROWS, max(panels, 16), const(transposed, "bool")
+
+
+def multiply(context: Context, product: Product, nest: Nest, evaluator: Evaluator) -> None:
+    multiplier = _Multiplier(context, product, nest, evaluator)
+    assert product.map.layout
+    accumulate(
+        context,
+        nest,
+        product.map.layout,
+        multiplier.by_four_waves if product.group else multiplier.by_each_wave,
+    )

@@ -1,0 +1,119 @@
+"""Decide layouts, thread maps, vector widths, swizzles, LDS offsets, stages and barriers."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+
+from memhammer.arch import Arch
+from memhammer.frontend import Kernel, Nest
+from memhammer.ir.expr import Buffer
+from memhammer.ir.stmt import Alloc, Body, Control, For, Jump, Stmt, While, rewrite, statements
+from memhammer.plan import groups, lds, shared
+from memhammer.plan.barriers import Barriers, with_tests_inside
+from memhammer.plan.conversions import Conversions
+from memhammer.plan.effects import effects
+from memhammer.plan.forward import forward_fragments
+from memhammer.plan.layouts import Layouts, infer_layouts
+from memhammer.plan.partial_sums import find_partial_sums
+from memhammer.plan.pipeline import Pipelines, expose_copies
+from memhammer.plan.products import with_guards_in_factors
+from memhammer.plan.steps import Plan, Product, RegisterTile, Work
+from memhammer.plan.threads import Threads
+from memhammer.plan.works import Dealer
+
+__all__ = ["Plan", "make_plan"]
+
+MOST_REGISTERS = 1024  # elements of one tile in each lane
+MOST_OPERATIONS = 1 << 15  # that one statement unrolls to in each lane
+
+
+def make_plan(kernel: Kernel, arch: Arch) -> Plan:
+    threads = Threads.of(kernel, arch)
+    body = rewrite(rewrite(kernel.body, with_tests_inside), expose_copies)
+    if not threads.per_thread:
+        body = rewrite(
+            forward_fragments(body),
+            lambda s: [with_guards_in_factors(s) if isinstance(s, Nest) else s],
+        )
+    _check_sizes(body, len(threads.lane_bits))
+    layouts = infer_layouts(_nests(body), arch, len(threads.lane_bits))
+    conversions = Conversions(layouts, threads, arch)
+    body = conversions.insert(body)
+    registers = _register_tiles(body, layouts)
+    nests = _nests(body)
+    inner = shared.choose_inner_dims(nests, layouts, threads, arch)
+    dealer = Dealer(arch, threads, layouts, inner)
+    apart = _divergent(body)
+    works = {nest: dealer.work(nest, depth > 0, nest not in apart) for nest, depth in nests.items()}
+    for work in works.values():
+        _check_unrolling(work)
+    body = rewrite(body, lambda stmt: [works[stmt] if isinstance(stmt, Nest) else stmt])
+    pipelines = Pipelines(arch)
+    body = pipelines.build(body)
+    depths = {work: nests[nest] for nest, work in works.items()}
+    used = {buffer for buffer, _ in effects(*statements(body))}
+    tiles = {}
+    for buffer in _allocated(body):
+        if buffer.scope == "shared" and buffer in used:
+            tiles[buffer] = shared.lay_out(buffer, inner.get(buffer, 0), depths, threads, arch)
+        if ring := pipelines.rings.get(buffer):
+            tiles[buffer] = dataclasses.replace(tiles[buffer], slots=ring.stages, index=ring.var)
+    tiles, lds_bytes = lds.place(body, tiles, arch)
+    body = Barriers(body, tiles, conversions.scratch, threads.per_thread).place(body)
+    if any(isinstance(work, Product) and work.group for work in works.values()):
+        body = groups.place_waits(body)
+    notes = tuple(dict.fromkeys(conversions.notes + pipelines.notes))
+    return Plan(kernel, arch, threads, body, registers, tiles, lds_bytes, notes)
+
+
+def _allocated(body: Body) -> list[Buffer]:
+    return [stmt.buffer for stmt in statements(body) if isinstance(stmt, Alloc)]
+
+
+def _nests(body: Body) -> dict[Nest, int]:
+    """Each nest with its depth in loops."""
+
+    def visit(block: Body, depth: int) -> Iterator[tuple[Nest, int]]:
+        for stmt in block:
+            if isinstance(stmt, Nest):
+                yield stmt, depth
+            for inner in stmt.bodies():
+                yield from visit(inner, depth + isinstance(stmt, For | While))
+
+    return dict(visit(body, 0))
+
+
+def _divergent(body: Body) -> set[Stmt]:
+    """The statements that some waves may skip."""
+    apart = {
+        s
+        for c in statements(body)
+        if isinstance(c, Control) and c.divergent
+        for s in statements([c])
+    }
+    exits = any(isinstance(stmt, Jump) and stmt.kind == "exit" for stmt in apart)
+    return set(statements(body)) if exits else apart
+
+
+def _register_tiles(body: Body, layouts: Layouts) -> dict[Buffer, RegisterTile]:
+    partial = find_partial_sums(body, layouts)
+    tiles = [buffer for buffer in _allocated(body) if buffer.in_registers]
+    return {tile: RegisterTile(layouts.of(tile), partial.get(tile, 0)) for tile in tiles}
+
+
+def _check_sizes(body: Body, lane_bits: int) -> None:
+    for stmt in statements(body):
+        if isinstance(stmt, Alloc) and stmt.buffer.in_registers:
+            if (count := stmt.buffer.count >> lane_bits) > MOST_REGISTERS:
+                cause = f"each lane would hold {count} of its elements, and the limit is {MOST_REGISTERS}"
+                raise stmt.site.error(cause, "use a smaller tile, or more waves", stmt.buffer)
+
+
+def _check_unrolling(work: Work) -> None:
+    count = work.map.count
+    if isinstance(work, Product):
+        count //= work.tiling.instruction.d.count * work.tiling.instruction.size("k")
+    if count > MOST_OPERATIONS:
+        cause = f"it unrolls to {count} operations in each lane, and the limit is {MOST_OPERATIONS}"
+        raise work.site.error(cause, "use smaller tiles in a loop", work.nest.buffer)

@@ -1,0 +1,123 @@
+"""Products that four waves run together, reading shared memory in the background (wgmma)."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from memhammer.arch import Arch
+from memhammer.frontend import Nest
+from memhammer.ir import intrinsics, ops
+from memhammer.ir.expr import Buffer, Expr, var
+from memhammer.ir.rewrite import substitute
+from memhammer.ir.stmt import Alloc, Body, Stmt, buffers_read, with_bodies
+from memhammer.plan import products
+from memhammer.plan.steps import Ahead, Product, Sync, Tiling, Work
+from memhammer.plan.threads import Threads
+from memhammer.plan.vectors import InnerDims
+
+WAVES = 4
+CORE_ROWS = 8
+MOST_COLUMNS = 256
+
+
+def panel_width(tile: Buffer, inner: int) -> int:
+    """In elements. The hardware knows panels of 32, 64 and 128 bytes."""
+    return next((width for width in (64, 32, 16) if tile.extents[inner] % width == 0), 0)
+
+
+def could_be_group(nest: Nest, tiling: Tiling, threads: Threads, arch: Arch) -> bool:
+    """All that can be checked before the layouts of shared tiles are chosen."""
+    if (
+        not arch.group_products
+        or tiling.swapped
+        or threads.units[0:1] == ()
+        or nest.guard is not ops.TRUE
+    ):
+        return False
+    native = all(bits == tuple(range(len(bits))) for bits in tiling.bits.values())
+    b = products.operands(tiling, nest.value)[1]
+    in_shared = b.op == "load" and b.value.scope == "shared" and b.buffers == {b.value}
+    whole_groups = threads.units[0].extent % WAVES == 0
+    return native and in_shared and whole_groups and nest.buffer.dtype == "float32"
+
+
+def corner(element: Expr, threads: Threads, rows: Expr | None = None) -> Expr | None:
+    """The element as the first wave of each four sees it, if the others see the same, or, given
+    `rows`, each the next block of rows."""
+    wave, member = threads.units[0], var("member", "int32", 0, WAVES - 1)
+    values = {wave: wave // WAVES * WAVES + member}
+    if rows:
+        values[rows] = rows - member * rows.extent
+    first = substitute(element, values)
+    return None if member in first.vars else first
+
+
+def is_readable(element: Expr, rows: Expr, columns: Expr, inner: InnerDims, step: int) -> bool:
+    """Whether `columns` runs along the tile's panels and `rows` down them, both from aligned starts."""
+    tile, along = element.value, inner[element.value]
+    others = [dim for dim, size in enumerate(tile.extents) if dim != along and size > 1]
+    if not others or not panel_width(tile, along) or tile.extents[others[-1]] % CORE_ROWS:
+        return False
+    starts = list(element.args)
+    starts[along] -= columns
+    starts[others[-1]] -= rows
+    aligned = starts[along].multiple % step == 0 and starts[others[-1]].multiple % CORE_ROWS == 0
+    steady = all(start.vars.isdisjoint((rows, columns)) for start in starts)
+    return aligned and steady and products.alignment(columns) >= step
+
+
+def group_operands(
+    nest: Nest, tiling: Tiling, threads: Threads, inner: InnerDims
+) -> tuple[bool, bool]:
+    """Whether `b` can stay in shared memory, and whether `a` can too."""
+    m, n, k = (tiling.axes[role] for role in "mnk")
+    a, b = products.operands(tiling, nest.value)
+    first = corner(b, threads)
+    width = panel_width(b.value, inner[b.value])
+    if not (
+        first and (is_readable(first, n, k, inner, 16) or is_readable(first, k, n, inner, width))
+    ):
+        return False, False
+    plain = a.op == "load" and a.value.scope == "shared" and a.buffers == {a.value}
+    first = corner(a, threads, m) if plain and m.extent == products.alignment(m) else None
+    return True, bool(first and is_readable(first, m, k, inner, 16))
+
+
+def place_waits(body: Body) -> Body:
+    """Wait for products as late as possible: before their registers or tiles are next touched."""
+    running: list[Product] = []
+
+    def finish(count: int) -> Iterator[Stmt]:
+        if count:
+            done = tuple(dict.fromkeys(product.nest.buffer for product in running[:count]))
+            del running[:count]
+            yield Sync(intrinsics.GROUP_WAIT, len(running), done)
+
+    def visit(stmt: Stmt) -> Iterator[Stmt]:
+        needed = [i for i, product in enumerate(running) if _must_follow(stmt, product)]
+        yield from finish(needed[-1] + 1 if needed else 0)
+        if isinstance(stmt, Sync) and stmt.name in (intrinsics.BARRIER, intrinsics.GLOBAL_BARRIER):
+            yield Sync(intrinsics.GROUP_PUBLISH)
+        yield stmt if _only_fetches(stmt) else with_bodies(stmt, place_waits)
+        if isinstance(stmt, Product) and stmt.group:
+            running.append(stmt)
+
+    return (*(step for stmt in body for step in visit(stmt)), *finish(len(running)))
+
+
+def _only_fetches(stmt: Stmt) -> bool:
+    if isinstance(stmt, Ahead):
+        return stmt.ordered or stmt.kind != "issue"
+    return bool(stmt.bodies()) and all(_only_fetches(s) for body in stmt.bodies() for s in body)
+
+
+def _must_follow(stmt: Stmt, product: Product) -> bool:
+    target, used = product.nest.buffer, buffers_read(product.nest)
+    if isinstance(stmt, Product) and stmt.group:
+        sources = {source.value for source in stmt.nest.sources}
+        return target in sources or stmt.nest.buffer in used - {target}
+    if isinstance(stmt, Work):
+        return stmt.nest.buffer in used or target in buffers_read(stmt.nest)
+    if isinstance(stmt, Sync):
+        return stmt.name != intrinsics.COPY_COMMIT
+    return not (isinstance(stmt, Alloc) or _only_fetches(stmt))

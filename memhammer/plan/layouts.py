@@ -1,0 +1,235 @@
+"""Infer how each register tile is spread over lanes.
+
+Products anchor their fragments, and layouts spread from there through every nest that holds two
+tiles. Tiles that no product reaches start from the global access that they should coalesce.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from memhammer.arch import Arch, Fragment
+from memhammer.frontend import Nest
+from memhammer.ir import ops
+from memhammer.ir.expr import Buffer, Expr, terms
+from memhammer.ir.rewrite import loads
+from memhammer.layout import Bit, LaneLayout
+from memhammer.plan import products, vectors
+from memhammer.plan.products import Factors, Feed
+from memhammer.plan.steps import Tiling
+
+
+def axis_bits(access: Expr, axes: Sequence[Expr]) -> dict[Bit, Bit]:
+    """For each coordinate bit of a tile, the bit of an axis that drives it in this access."""
+    found: dict[Bit, Bit] = {}
+    for dim, index in enumerate(access.args):
+        for atom, step in terms(ops.cast(index, "int32"))[0].items():
+            if atom in axes and step > 0 and step & (step - 1) == 0:
+                for bit in range(atom.hi.bit_length()):
+                    if (axes.index(atom), bit) not in found.values():
+                        found.setdefault(
+                            (dim, bit + step.bit_length() - 1), (axes.index(atom), bit)
+                        )
+    return found
+
+
+def project(layout: LaneLayout, access: Expr, axes: Sequence[Expr]) -> LaneLayout:
+    """The tile's layout in which this access stays within each lane."""
+    return layout.mapped({axis: bit for bit, axis in axis_bits(access, axes).items()})
+
+
+def _size(access: Expr, axes: Sequence[Expr]) -> int:
+    return sum(axis.hi.bit_length() for axis in axes if axis in access.vars)
+
+
+@dataclass
+class Layouts:
+    nests: Mapping[Nest, int]  # each with its depth in loops
+    lane_bits: int
+    tiles: dict[Buffer, LaneLayout] = field(default_factory=dict)
+    tilings: dict[Nest, Tiling] = field(default_factory=dict)
+    mismatches: int = 0
+
+    def of(self, buffer: Buffer) -> LaneLayout:
+        return self.tiles.get(buffer) or LaneLayout((None,) * self.lane_bits)
+
+    def seen_from(self, nest: Nest, access: Expr) -> LaneLayout:
+        return self.of(access.value).mapped(axis_bits(access, nest.axes))
+
+    def iteration(self, nest: Nest) -> LaneLayout:
+        """How the nest's own points are spread."""
+        if nest.buffer.in_registers and not nest.reduce:
+            return self.of(nest.buffer)
+        known = [tile for tile in nest.tiles() if tile.value in self.tiles]
+        return self._merged(nest, sorted(known, key=lambda tile: -_size(tile, nest.axes)))
+
+    def _merged(self, nest: Nest, tiles: Sequence[Expr]) -> LaneLayout:
+        """The first tile's layout; later ones may use its spare lanes for axes that it lacks."""
+        bits: list[Bit | None] = [None] * self.lane_bits
+        covered: set[Expr] = set()
+        for tile in tiles:
+            for lane, bit in enumerate(self.seen_from(nest, tile).bits):
+                if bit and not bits[lane] and nest.axes[bit[0]] not in covered:
+                    bits[lane] = bit
+            covered |= tile.vars
+        return LaneLayout(tuple(bits))
+
+    def _give(self, nest: Nest, layout: LaneLayout, accesses: Sequence[Expr]) -> bool:
+        fresh = [a for a in accesses if a.value.in_registers and a.value not in self.tiles]
+        for access in sorted(fresh, key=lambda tile: _size(tile, nest.axes)):
+            if not access.vars.isdisjoint(nest.axes):
+                self.tiles[access.value] = project(layout, access, nest.axes)
+        return any(access.value in self.tiles for access in fresh)
+
+    def spread(self, partial: bool = False) -> bool:
+        """Pass layouts on from tiles that span their nest, or, once, from any that spans most."""
+        progress = False
+        for nest in self._hottest_first():
+            tiles = nest.tiles()
+            known = [tile for tile in tiles if tile.value in self.tiles]
+            if not known or len(known) == len(tiles) or products.find_factors(nest):
+                continue
+            known.sort(key=lambda tile: -_size(tile, nest.axes))
+            largest = max(_size(tile, nest.axes) for tile in tiles)
+            if _size(known[0], nest.axes) >= (largest if partial else _size_of_all(nest)):
+                progress |= self._give(nest, self._merged(nest, known), tiles)
+                if partial and progress:
+                    return True
+        return (self.spread() or True) if progress else False
+
+    def _hottest_first(self) -> list[Nest]:
+        return sorted(self.nests, key=lambda nest: (-self.nests[nest], -nest.points))
+
+    def anchor(self, nest: Nest, factors: Factors, arch: Arch, preference: int) -> None:
+        options = products.orientations(nest, factors, arch)
+        turn = preference % len(options)
+        scored = []
+        for instruction, swapped, axes in options[turn:] + options[:turn]:
+            a, b = (factors.second, factors.first) if swapped else (factors.first, factors.second)
+            parts = ((instruction.d, nest.target), (instruction.a, a), (instruction.b, b))
+            known = list(self._known(nest, parts))
+            feeds = [(fragment, self._feed(nest, operand)) for fragment, operand in parts[1:]]
+            bits = products.choose_bits(instruction, axes, nest, known, feeds, arch)
+            tiling = Tiling(instruction, swapped, axes, bits)
+            wanted = ((products.fragment_layout(tiling, f, nest.axes), have) for f, have in known)
+            cost = sum(
+                x != y for want, have in wanted for x, y in zip(want.bits, have.bits, strict=True)
+            )
+            scored.append((cost, tiling, parts))
+        cost, tiling, parts = min(scored, key=lambda option: option[0])
+        self.mismatches += cost
+        self.tilings[nest] = tiling
+        for fragment, operand in parts:
+            self._give(nest, products.fragment_layout(tiling, fragment, nest.axes), loads(operand))
+
+    def _known(
+        self, nest: Nest, parts: Sequence[tuple[Fragment, Expr]]
+    ) -> Iterator[tuple[Fragment, LaneLayout]]:
+        for fragment, operand in parts:
+            for tile in loads(operand):
+                if tile.value in self.tiles and tile.vars >= operand.vars & set(nest.axes):
+                    yield fragment, self.seen_from(nest, tile)
+
+    def _feed(self, nest: Nest, operand: Expr) -> Feed:
+        axes = [axis for axis in nest.axes if axis in operand.vars]
+        for access in reversed(loads(operand)):
+            if not access.vars.issuperset(axes):
+                continue
+            if not access.value.in_registers:
+                return Feed(access.value.scope, vectors.fastest_axis(access, axes, {}))
+            for copy, source in self._copies_of(access.value):
+                along = vectors.fastest_axis(source, copy.axes, {})
+                moving = access.args[copy.axes.index(along)].vars if along else frozenset()
+                return Feed(source.value.scope, next((a for a in axes if a in moving), None))
+        return Feed()
+
+    def _copies_of(self, tile: Buffer) -> Iterator[tuple[Nest, Expr]]:
+        for nest in self._hottest_first():
+            if nest.buffer is tile and not nest.reduce and (source := _main_access(nest)):
+                yield nest, source
+
+    def seed(self) -> bool:
+        """Choose a layout for the hottest nest that still has a tile without one."""
+        for nest in self._hottest_first():
+            if fresh := [tile for tile in nest.tiles() if tile.value not in self.tiles]:
+                if layout := _outer_product(nest, self.lane_bits):
+                    return self._give(nest, layout, nest.tiles())
+                tile = max(fresh, key=lambda access: _size(access, nest.axes)).value
+                self.tiles[tile] = self._coalesced(tile)
+                return True
+        return False
+
+    def _coalesced(self, tile: Buffer) -> LaneLayout:
+        """Lanes along the tile's hottest access to memory, each with a whole vector."""
+        found = []
+        for nest in self._hottest_first():
+            for access in nest.tiles():
+                if access.value is tile and (memory := _main_access(nest)):
+                    found.append((memory.value.scope != "global", len(found), nest, access, memory))
+        if not found:
+            order = [
+                (d, b) for d, n in enumerate(tile.extents) for b in range((n - 1).bit_length())
+            ]
+            return _lanes_on(sorted(order, key=lambda bit: (-bit[0], bit[1])), self.lane_bits)
+        *_, nest, access, memory = min(found)
+        inner = {memory.value: len(memory.args) - 1}
+        axes = [axis for axis in reversed(nest.axes) if axis in access.vars]
+        axes.sort(key=lambda axis: vectors.stride_along(memory, axis, inner) or 1 << 62)
+        most = vectors.widest(memory.value, nest)
+        width = vectors.provable_width(memory, ops.TRUE, axes[0], most, inner)[0]
+        order = [(nest.axes.index(a), b) for a in axes for b in range(a.hi.bit_length())]
+        padded = [(d, b) for d, b in order if 2 << b > products.alignment(nest.axes[d])]
+        order = [bit for bit in order if bit not in padded] + padded
+        skipped = max(min(width.bit_length() - 1, len(order) - self.lane_bits), 0)
+        return project(_lanes_on(order[skipped:], self.lane_bits), access, nest.axes)
+
+
+def _size_of_all(nest: Nest) -> int:
+    return sum(axis.hi.bit_length() for axis in nest.axes)
+
+
+def _main_access(nest: Nest) -> Expr | None:
+    """The access to memory that spans the most of the nest."""
+    memory = [
+        a
+        for a in (nest.target, *nest.sources)
+        if not a.value.in_registers and a.vars & set(nest.axes)
+    ]
+    return max(memory, key=lambda access: _size(access, nest.axes), default=None)
+
+
+def _lanes_on(order: Sequence[Bit], count: int) -> LaneLayout:
+    return LaneLayout(tuple(order[i] if i < len(order) else None for i in range(count)))
+
+
+def _outer_product(nest: Nest, lane_bits: int) -> LaneLayout | None:
+    """For a large product without matrix instructions: each lane owns a block of the result."""
+    kept = [dim for dim, axis in enumerate(nest.axes) if axis not in nest.reduced_axes and axis.hi]
+    if not nest.reduce or len(kept) < 2 or min(nest.axes[dim].extent for dim in kept[-2:]) < 16:
+        return None
+    if any(source.vars.issuperset(nest.axes[dim] for dim in kept) for source in nest.sources):
+        return None
+    order = []
+    for dim, count in ((kept[-1], (lane_bits + 1) // 2), (kept[-2], lane_bits // 2)):
+        first = min(2, nest.axes[dim].hi.bit_length() - count)
+        order += [(dim, first + bit) for bit in range(count)]
+    return _lanes_on(order, lane_bits)
+
+
+def infer_layouts(nests: Mapping[Nest, int], arch: Arch, lane_bits: int) -> Layouts:
+    if not lane_bits:
+        return Layouts(nests, 0)
+    anchors = {nest: factors for nest in nests if (factors := products.find_factors(nest))}
+    attempts = []
+    for preference in range(2 * len({i.name for i in arch.matrix if i.dtype == "float16"})):
+        attempts.append(layouts := Layouts(nests, lane_bits))
+        for nest, factors in anchors.items():
+            layouts.anchor(nest, factors, arch, preference)
+            layouts.spread()
+        if not layouts.mismatches:
+            break
+    best = min(attempts, key=lambda attempt: attempt.mismatches)
+    while best.spread(partial=True) or best.seed():
+        best.spread()
+    return best

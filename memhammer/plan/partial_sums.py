@@ -1,0 +1,46 @@
+"""Put off the cross-lane part of a running sum until the loop is over."""
+
+from __future__ import annotations
+
+from memhammer.frontend import Nest
+from memhammer.ir.expr import Buffer
+from memhammer.ir.stmt import Alloc, Body, For, Stmt, While, buffers_read, statements
+from memhammer.layout import LaneLayout
+from memhammer.plan.layouts import Layouts, project
+
+
+def crossing_lanes(nest: Nest, layout: LaneLayout) -> int:
+    """The lane bits that a reduction has to cross."""
+    reduced = nest.reduced_axes
+    return sum(1 << i for i, bit in enumerate(layout.bits) if bit and nest.axes[bit[0]] in reduced)
+
+
+def is_rescaling(nest: Nest) -> bool:
+    """`x *= factor`, which can be done to each part of a sum alone."""
+    value = nest.value
+    others = [arg for arg in value.args if arg is not nest.target]
+    scales = value.op == "mul" and len(others) == 1 and not nest.reduce
+    return scales and not any(nest.buffer in expr.buffers for expr in (*others, nest.guard))
+
+
+def find_partial_sums(body: Body, layouts: Layouts) -> dict[Buffer, int]:
+    """Tiles that a loop only adds to and rescales, with the lane bits that their sums cross."""
+    masks: dict[Buffer, set[int]] = {}
+    for nest in statements(body):
+        if isinstance(nest, Nest) and nest.reduce:
+            layout = layouts.iteration(nest)
+            in_place = project(layout, nest.target, nest.axes) == layouts.of(nest.buffer)
+            plain = nest.reduce == "add" and in_place and nest not in layouts.tilings
+            masks.setdefault(nest.buffer, set()).add(crossing_lanes(nest, layout) if plain else 0)
+    found = {tile: mask for tile, (mask, *others) in masks.items() if mask and not others}
+    loops = [list(statements([s])) for s in statements(body) if isinstance(s, For | While)]
+
+    def defers(tile: Buffer, loop: list[Stmt]) -> bool:
+        if any(isinstance(stmt, Alloc) and stmt.buffer is tile for stmt in loop):
+            return False
+        users = [stmt for stmt in loop if tile in buffers_read(stmt)]
+        updates = [s for s in users if isinstance(s, Nest) and s.buffer is tile]
+        sums = [nest for nest in updates if nest.reduce]
+        return bool(sums) and len(users) == sum(bool(n.reduce) or is_rescaling(n) for n in updates)
+
+    return {tile: mask for tile, mask in found.items() if any(defers(tile, loop) for loop in loops)}

@@ -1,0 +1,147 @@
+"""What the planner decides, as data that can be printed and tested without building anything."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from memhammer.arch import Arch, CollectiveLoad, MatrixInstruction
+from memhammer.frontend import Kernel, Nest
+from memhammer.ir import dtypes
+from memhammer.ir.expr import Buffer, Expr
+from memhammer.ir.stmt import Body, Stmt
+from memhammer.layout import LaneLayout, Layout, Swizzle
+from memhammer.plan.threads import Batch, ThreadMap, Threads
+
+AxisBit = tuple[Expr, int]
+
+
+@dataclass(frozen=True, eq=False)
+class Collective:
+    """A read made with a collective load."""
+
+    instruction: CollectiveLoad
+    slots: tuple[AxisBit, ...]  # the coordinate bit that each bit of the slot number sets
+    source: Batch  # the run that each lane names
+
+
+@dataclass(frozen=True, eq=False)
+class Access:
+    """A read or write of memory: `width` elements along `axis` at a time, where `guard` holds."""
+
+    element: Expr
+    writes: bool
+    guard: Expr
+    map: ThreadMap
+    axis: Expr | None = None
+    width: int = 1
+    backwards: bool = False  # addresses fall as the axis rises
+    limit: str = ""  # what kept it from being wider
+    collective: Collective | None = None
+
+    @property
+    def buffer(self) -> Buffer:
+        return self.element.value  # type: ignore[no-any-return]
+
+    @property
+    def size(self) -> int:
+        """Bytes for each lane."""
+        return self.width * dtypes.size(self.buffer.dtype)
+
+    @property
+    def steps(self) -> dict[Expr, int]:
+        return {self.axis: self.width} if self.axis else {}
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    """A nest as it reads where `condition` holds."""
+
+    condition: Expr
+    nest: Nest
+    reads: Mapping[Expr, Access]
+    write: Access | None
+
+    @property
+    def accesses(self) -> list[Access]:
+        return [*self.reads.values(), *([self.write] if self.write else [])]
+
+
+@dataclass(frozen=True, eq=False)
+class Work(Stmt):
+    """A nest dealt out to threads. Of its variants, the first that applies runs; the last always does."""
+
+    map: ThreadMap
+    variants: tuple[Variant, ...]
+    held: frozenset[Expr] = frozenset()  # reads that an earlier step left in registers
+
+    @property
+    def nest(self) -> Nest:
+        return self.variants[-1].nest
+
+
+@dataclass(frozen=True, eq=False)
+class Tiling:
+    """How a product's axes meet an instruction's roles "m", "n" and "k"."""
+
+    instruction: MatrixInstruction
+    swapped: bool  # the second factor is the instruction's `a`
+    axes: Mapping[str, Expr]
+    bits: Mapping[str, tuple[int, ...]]  # the axis's bit for each of the role's bits
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Product(Work):
+    tiling: Tiling
+    group: bool = False  # four waves together, with `b` left in shared memory
+    a_in_shared: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Ahead(Stmt):
+    """A part of some copies, done early for the iteration where `index` will be `position`."""
+
+    kind: str  # "lookup": table entries; "fetch": data, to registers; "issue": to shared memory
+    works: tuple[Work, ...]
+    index: Expr
+    position: Expr
+    lookups: frozenset[Expr] = frozenset()  # table reads that a "lookup" step holds
+    ordered: bool = False  # the pipeline's own barrier protects it
+
+
+@dataclass(frozen=True, eq=False)
+class Sync(Stmt):
+    """A barrier, commit or wait, by its intrinsic's name."""
+
+    name: str
+    pending: int | None = None  # groups that a wait leaves unfinished
+    buffers: tuple[Buffer, ...] = ()  # what a wait completes
+
+
+@dataclass(frozen=True)
+class RegisterTile:
+    layout: LaneLayout
+    partial: int = 0  # lane bits over which it holds parts of a sum that is not yet added up
+
+
+@dataclass(frozen=True)
+class SharedTile:
+    layout: Layout
+    swizzle: Swizzle
+    count: int  # elements in one slot, padding included
+    align: int
+    slots: int = 1  # a pipeline fills some while it reads another
+    index: Expr | None = None  # the loop variable that picks the slot
+    offset: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    kernel: Kernel
+    arch: Arch
+    threads: Threads
+    body: Body
+    registers: Mapping[Buffer, RegisterTile]
+    shared: Mapping[Buffer, SharedTile]
+    lds_bytes: int
+    notes: tuple[str, ...]  # conversions and other costs that the author may want to know of

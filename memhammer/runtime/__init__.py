@@ -1,0 +1,1 @@
+"""Check arguments and launch. Nothing here needs TVM or the compiler."""

@@ -1,0 +1,40 @@
+"""Run the per-thread TensorIR that the back end receives, lane by lane, in NumPy."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from memhammer.arch import Arch
+from memhammer.ir.expr import Buffer
+from memhammer.ir.lowered import Frame
+from memhammer.ir.stmt import Function, buffers_written, statements
+from memhammer.sim.machine import Machine
+from memhammer.sim.memory import GlobalBuffer
+from memhammer.sim.threads import Threads
+
+__all__ = ["run"]
+
+_THREADS_AT_ONCE = 1 << 13
+_LDS_AT_ONCE = 1 << 22  # bytes
+
+
+def run(function: Function, arch: Arch, grid: Sequence[int], args: Sequence[Any]) -> int:
+    """Launch on flat arrays and NumPy scalars. Returns the LDS cycles lost to bank conflicts."""
+    frame = Frame.of(function)
+    written = buffers_written(*statements(frame.body))
+    memory, scalars = {}, {}
+    for param, arg in zip(function.params, args, strict=True):
+        if isinstance(param, Buffer):
+            memory[param] = GlobalBuffer(arg, param in written)
+        else:
+            scalars[param] = np.array([arg])
+    step = max(min(_THREADS_AT_ONCE // frame.threads, _LDS_AT_ONCE // max(frame.lds_bytes, 1)), 1)
+    groups, conflicts = range(math.prod(grid)), 0
+    for first in groups[::step]:
+        threads = Threads(function.name, grid, frame.block, arch.wave, groups[first : first + step])
+        conflicts += Machine(frame, arch, threads, memory, scalars).run()
+    return conflicts

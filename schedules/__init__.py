@@ -1,0 +1,1 @@
+"""Schedule primitives, recipes, and the tile sizes that suit each architecture."""
