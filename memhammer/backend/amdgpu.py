@@ -5,19 +5,17 @@ from __future__ import annotations
 import math
 
 from memhammer.arch import MatrixInstruction
+from memhammer.backend.amd_lanes import AmdLanes
 from memhammer.backend.arithmetic import Value, i32, llvm_type
-from memhammer.backend.llvm import Generator
 from memhammer.errors import CompileError
 from memhammer.ir import intrinsics
 from memhammer.ir.expr import Expr
 
-_NO, _YES = Value("i1", "false"), Value("i1", "true")
-_QUAD_PERMUTES = {1: 0xB1, 2: 0x4E}  # DPP controls that swap lanes 1 and 2 apart
-_ROW_ROTATE, _ROW_XMASK = 0x120, 0x160
+_NO = Value("i1", "false")
 _NATIVE_MATH = {"exp2": "exp2", intrinsics.RECIPROCAL: "rcp", "rsqrt": "rsq"}
 
 
-class AmdGenerator(Generator):
+class AmdGenerator(AmdLanes):
     CONVENTION = "protected amdgpu_kernel"
     PRIVATE_SPACE = 5
 
@@ -61,9 +59,9 @@ class AmdGenerator(Generator):
             case intrinsics.UNIFORM:
                 return self.call("i32", "llvm.amdgcn.readfirstlane", *args)
             case intrinsics.SHUFFLE:
-                return self._permute(*args)
+                return self.permute(*args)
             case intrinsics.SHUFFLE_XOR:
-                return self._swap(args[0], call.args[1].value)
+                return self.swap(args[0], call.args[1].value)
             case intrinsics.ANY:
                 mask = self.call(f"i{self.arch.wave}", "llvm.amdgcn.ballot", *args)
                 return self.make("i1", f"icmp ne {mask}, 0")
@@ -96,28 +94,3 @@ class AmdGenerator(Generator):
         a, b = (self.bitcast(x, f"<{instruction.a.count} x {instruction.carrier}>") for x in (a, b))
         modifiers = [i32(0)] * 3 * ("mfma" in instruction.name)
         return self.call(c.type, instruction.symbol, a, b, c, *modifiers)
-
-    def _permute(self, word: Value, lane: Value) -> Value:
-        return self.call("i32", "llvm.amdgcn.ds.bpermute", self.make("i32", f"shl {lane}, 2"), word)
-
-    def _swap(self, word: Value, mask: int) -> Value:
-        """The cheapest way to read lane ^ mask: as part of an arithmetic instruction, if possible."""
-        control = _QUAD_PERMUTES.get(mask)
-        if mask in (4, 8) and "row_xmask" in self.arch.features:
-            control = _ROW_XMASK + mask
-        elif mask == 8:
-            control = _ROW_ROTATE + 8
-        if control:
-            return self.call(
-                "i32", "llvm.amdgcn.update.dpp", i32(0), word, i32(control), i32(15), i32(15), _YES
-            )
-        if mask == 16 and "permlanex16" in self.arch.features:
-            same = i32(0x76543210), i32(0xFEDCBA98 - (1 << 32))
-            return self.call(
-                "i32", "llvm.amdgcn.permlanex16", Value("i32", "poison"), word, *same, _NO, _NO
-            )
-        if mask < 32:
-            return self.call("i32", "llvm.amdgcn.ds.swizzle", word, i32(mask << 10 | 31))
-        low = self.call("i32", "llvm.amdgcn.mbcnt.lo", i32(-1), i32(0))
-        lane = self.call("i32", "llvm.amdgcn.mbcnt.hi", i32(-1), low)
-        return self._permute(word, self.make("i32", f"xor {lane}, {mask}"))

@@ -48,7 +48,7 @@ def stride_along(element: Expr, axis: Expr, inner: InnerDims) -> int:
         weights = [1, *(1 << 10 + len(dims) - dim for dim in dims[1:])]
         offsets = sample.evaluate(
             total(zip((element.args[d] for d in dims), weights)), steps, unknown
-        )  # noqa: B905
+        )
     moves = axis in element.vars and axis.extent > 1
     return max(abs(int(offsets[-1]) - int(offsets[0])), 1) if moves else 0
 

@@ -1,0 +1,31 @@
+"""Package attributes that load on first use, so that serving never imports TVM."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Mapping
+from types import ModuleType
+from typing import Any
+
+
+def export(package: str, homes: Mapping[str, str]) -> None:
+    """Give the package each name in `homes`, from the submodule that it maps to ("" for itself)."""
+
+    class Package(ModuleType):
+        def __getattr__(self, name: str) -> Any:
+            if name not in homes:
+                raise AttributeError(f"module '{package}' has no attribute '{name}'")
+            module = importlib.import_module(f"{package}.{homes[name] or name}")
+            vars(self)[name] = getattr(module, name) if homes[name] else module
+            return vars(self)[name]
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            # Importing a submodule, such as `lower`, must not hide the function of that name.
+            if not (homes.get(name) and isinstance(value, ModuleType)):
+                super().__setattr__(name, value)
+
+        def __dir__(self) -> list[str]:
+            return sorted({*vars(self), *homes})
+
+    sys.modules[package].__class__ = Package

@@ -1,0 +1,37 @@
+"""Moving words between the lanes of an AMD wave."""
+
+from __future__ import annotations
+
+from memhammer.backend.arithmetic import Value, i32
+from memhammer.backend.llvm import Generator
+
+_NO, _YES = Value("i1", "false"), Value("i1", "true")
+_QUAD_PERMUTES = {1: 0xB1, 2: 0x4E}  # DPP controls that swap lanes 1 and 2 apart
+_ROW_ROTATE, _ROW_XMASK = 0x120, 0x160
+
+
+class AmdLanes(Generator):
+    def permute(self, word: Value, lane: Value) -> Value:
+        return self.call("i32", "llvm.amdgcn.ds.bpermute", self.make("i32", f"shl {lane}, 2"), word)
+
+    def swap(self, word: Value, mask: int) -> Value:
+        """The cheapest way to read lane ^ mask: as part of an arithmetic instruction, if possible."""
+        control = _QUAD_PERMUTES.get(mask)
+        if mask in (4, 8) and "row_xmask" in self.arch.features:
+            control = _ROW_XMASK + mask
+        elif mask == 8:
+            control = _ROW_ROTATE + 8
+        if control:
+            return self.call(
+                "i32", "llvm.amdgcn.update.dpp", i32(0), word, i32(control), i32(15), i32(15), _YES
+            )
+        if mask == 16 and "permlanex16" in self.arch.features:
+            same = i32(0x76543210), i32(0xFEDCBA98 - (1 << 32))
+            return self.call(
+                "i32", "llvm.amdgcn.permlanex16", Value("i32", "poison"), word, *same, _NO, _NO
+            )
+        if mask < 32:
+            return self.call("i32", "llvm.amdgcn.ds.swizzle", word, i32(mask << 10 | 31))
+        low = self.call("i32", "llvm.amdgcn.mbcnt.lo", i32(-1), i32(0))
+        lane = self.call("i32", "llvm.amdgcn.mbcnt.hi", i32(-1), low)
+        return self.permute(word, self.make("i32", f"xor {lane}, {mask}"))

@@ -1,0 +1,23 @@
+import os
+import tempfile
+
+import pytest
+from hypothesis import settings
+
+os.environ["MEMHAMMER_CACHE_DIR"] = os.environ.get("MEMHAMMER_TEST_CACHE") or tempfile.mkdtemp()
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a GPU, and is skipped without one")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a GPU")

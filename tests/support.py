@@ -1,0 +1,70 @@
+"""What tests of several rooms share."""
+
+import functools
+import importlib.util
+import os
+import re
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import memhammer as mh
+
+# One chip each with 64 lanes, with 32, and from NVIDIA.
+ARCHS = ("gfx942", "gfx1151", "sm_90a")
+REFERENCES = Path(os.environ.get("MEMHAMMER_REFERENCES", Path(__file__).parents[2] / "shared"))
+
+
+def reference_file(name):
+    """A file of outside reference material. The test is skipped where that is absent."""
+    if not (REFERENCES / name).exists():
+        pytest.skip(f"the reference file {name} is not in MEMHAMMER_REFERENCES")
+    return REFERENCES / name
+
+
+@functools.cache
+def reference_module(name):
+    spec = importlib.util.spec_from_file_location(
+        f"reference_{Path(name).stem}", reference_file(name)
+    )
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def emulator():
+    """A launcher that runs AMD machine code, instruction by instruction."""
+    if "TINYGRAD_SRC" not in os.environ:
+        pytest.skip("the emulator needs TINYGRAD_SRC")
+    return reference_module("tools/run_hsaco.py").run_hsaco
+
+
+def parse(text, **names):
+    import tvm
+    from tvm.script import tirx as T
+
+    return tvm.script.from_source(text, {"T": T, **names})
+
+
+def in_order(func, *args):
+    """Copies of the arguments after TVM has run the function's loops in order on the CPU."""
+    import tvm
+
+    text = re.sub(r'T\.thread_binding\((.*), thread="[\w.]+"', r"T.serial(\1", func.script())
+    text = re.sub(r', scope="[\w.]+"|(?m:^ *T\.(sblock_attr|reads|writes|assume)\(.*\n)', "", text)
+    moves = ["s_tir.CompactBufferAllocation", "s_tir.PlanAndUpdateBufferAllocationLocation"]
+    with tvm.transform.PassContext(disabled_pass=moves):
+        compiled = tvm.tirx.build(parse(text), "llvm")
+    given = [tvm.runtime.tensor(a) if isinstance(a, np.ndarray) else a for a in args]
+    compiled(*given)
+    return [a.numpy() if hasattr(a, "numpy") else a for a in given]
+
+
+def simulated(func, arch, *args, launcher=None):
+    """Copies of the arguments after a simulated launch, and that launch. No binary is built."""
+    copies = [a.copy() if isinstance(a, np.ndarray) else a for a in args]
+    with mh.simulate(arch, launcher) as run:
+        mh.jit(lambda _: func)(arch)(*copies)
+    return copies, run.launches[0]
