@@ -23,6 +23,7 @@ from memhammer.ir.stmt import Function
 from memhammer.ir.write import write_function
 from memhammer.lower import lower_plan
 from memhammer.plan import Plan, make_plan
+from memhammer.report import Report, make_report
 from memhammer.runtime.program import Program
 from memhammer.runtime.signature import Signature
 
@@ -132,6 +133,12 @@ class Build:
     @property
     def assembly(self) -> str:
         return self._built[1]
+
+    @functools.cached_property
+    def report(self) -> Report:
+        plan = None if self.is_lowered else self.plan
+        with _compiling():
+            return make_report(self.name, self.chip, self.frame, self.assembly, plan)
 
 
 def start_build(source: Any, arch: Any) -> Build:

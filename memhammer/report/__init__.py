@@ -1,0 +1,68 @@
+"""What the compiler decided and what that costs: `program.report` and `memhammer explain`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from memhammer.arch import Arch
+from memhammer.arch.occupancy import occupancy
+from memhammer.ir.lowered import Frame
+from memhammer.plan import Plan
+from memhammer.report import page, text
+from memhammer.report.copies import Copy, Tile, copies_of, notes_of, tiles_of
+from memhammer.report.resources import read_resources
+
+__all__ = ["Report", "make_report"]
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """One kernel on one architecture. Print it, or save `html()`."""
+
+    kernel: str
+    arch: str
+    threads: int  # in a workgroup
+    lds_bytes: int
+    registers: int  # for each lane, accumulators included
+    scalar_registers: int  # for each wave; NVIDIA reports none
+    spills: int  # registers that went to scratch memory
+    scratch_bytes: int  # for each lane
+    occupancy: float  # resident waves for each SIMD
+    occupancy_limit: str
+    instructions: int  # in the assembly; for NVIDIA, in the PTX
+    matrix_instructions: Mapping[str, int]
+    tiles: tuple[Tile, ...]
+    copies: tuple[Copy, ...]
+    notes: tuple[str, ...]
+
+    @property
+    def lds_conflicts(self) -> int:
+        """LDS cycles lost to bank conflicts if one workgroup runs each copy once."""
+        return sum(access.lds_conflicts for copy in self.copies for access in copy.accesses)
+
+    def __repr__(self) -> str:
+        return text.describe(self)
+
+    def html(self) -> str:
+        """One self-contained page that draws lanes, elements and banks."""
+        return page.render([self])
+
+
+def make_report(name: str, arch: Arch, frame: Frame, assembly: str, plan: Plan | None) -> Report:
+    """There is no plan for a function that came already lowered."""
+    used = read_resources(assembly, arch)
+    waves, limit = occupancy(arch, frame.threads, used.registers, frame.lds_bytes)
+    copies = copies_of(plan) if plan else ()
+    return Report(
+        kernel=name,
+        arch=arch.name,
+        threads=frame.threads,
+        lds_bytes=frame.lds_bytes,
+        occupancy=waves,
+        occupancy_limit=limit,
+        tiles=tiles_of(plan) if plan else (),
+        copies=copies,
+        notes=notes_of(plan, copies) if plan else ("already lowered: the original has the copies",),
+        **used._asdict(),
+    )

@@ -1,0 +1,38 @@
+"""What a kernel takes of the chip, as its assembly states it."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from typing import NamedTuple
+
+from memhammer.arch import Arch
+
+_INSTRUCTION = re.compile(r"^[ \t{]+(?:@!?%?\w+ +)?([a-z][\w.]*)", re.MULTILINE)
+_MATRIX = re.compile(r"v_mfma|v_wmma|v_dot2|mma\.sync|wgmma\.mma")
+
+
+class Resources(NamedTuple):
+    registers: int
+    scalar_registers: int
+    spills: int
+    scratch_bytes: int
+    instructions: int
+    matrix_instructions: dict[str, int]
+
+
+def read_resources(assembly: str, arch: Arch) -> Resources:
+    def number(pattern: str) -> int:
+        return max(map(int, re.findall(pattern, assembly)))
+
+    code = _INSTRUCTION.findall(assembly.partition(".amdhsa_kernel")[0])
+    matrix = dict(Counter(filter(_MATRIX.match, code)))
+    if arch.platform == "cuda":
+        spills, stack = number(r"(\d+) bytes spill stores") // 4, number(r"(\d+) bytes stack frame")
+        return Resources(number(r"Used (\d+) registers"), 0, spills, stack, len(code), matrix)
+    vector, scalar, spills, scratch = (
+        number(rf"\.{key}:\s+(\d+)")
+        for key in ("vgpr_count", "sgpr_count", "vgpr_spill_count", "private_segment_fixed_size")
+    )
+    # CDNA first spills into accumulator registers, which costs no memory.
+    return Resources(vector, scalar, spills if scratch else 0, scratch, len(code), matrix)
