@@ -98,13 +98,7 @@ class Layout:
         """Of one element. Indices may be integers, arrays or symbolic."""
         offset = self.origin
         for index, sizes, strides in zip(indices, self.sizes, self.strides, strict=True):
-            below = 1
-            for position in reversed(range(len(sizes))):
-                digit = index // below if below > 1 else index
-                offset = (
-                    offset + (digit % sizes[position] if position else digit) * strides[position]
-                )
-                below *= sizes[position]
+            offset = offset + nested_offset(index, sizes, strides)
         return offset
 
     def canonical(self) -> Layout:
@@ -183,6 +177,14 @@ class Layout:
                 step = min(done, size - done)
                 reached, done = reached | reached << step * stride, done + step
         return reached.bit_count() < count
+
+
+def nested_offset(index: Any, sizes: Sequence[Any], strides: Sequence[Any]) -> Any:
+    """Along one dimension, from its first element. Sizes and strides may be symbolic too."""
+    offset = 0
+    for size, stride in zip(sizes[:0:-1], strides[:0:-1], strict=True):
+        offset, index = offset + index % size * stride, index // size
+    return offset + index * strides[0] if strides else offset
 
 
 def _merged(parts: list[Component]) -> list[Component]:

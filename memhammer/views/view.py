@@ -126,6 +126,19 @@ class View:
         name = self.dtype if dtype is None else buffers.dtype_name(dtype)
         return View(buffers.empty(self._buffer, layout.span, name), layout)
 
+    def _as_argument(self, name: str, rank: int, written: bool) -> Any:
+        """For a program's buffer, which has a dimension for each component, or is `memory`."""
+        if written:
+            self.check_writable(name)
+        if rank == len(self._layout.components):
+            return self.tensor()
+        if rank == 1:
+            return self.memory
+        raise ValueError(
+            f"'{name}' has {rank} dimensions, but is given {self}: declare a dimension for each "
+            "component, or a 1-D buffer that is indexed with view.layout.offset(...)"
+        )
+
     def _with(self, layout: Layout) -> View:
         return View(self._buffer, layout, self._lowest)
 
