@@ -1,0 +1,125 @@
+"""Check each contender's result, then time those that are right."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import statistics
+import warnings
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+import memhammer as mh
+from memhammer.benchmarks.results import Result, Score
+from memhammer.benchmarks.trials import Call, Inputs, Trial, make_trial
+from memhammer.benchmarks.workloads import Ceiling, Workload
+
+_ROTATED_BYTES = 400_000_000  # several times the largest last-level cache of an NVIDIA card
+_CALLS = range(4, 33)  # in one graph
+_REPLAYS = range(3, 16)
+_ENOUGH_MILLISECONDS = 60  # of replays, after which a slow contender is timed no further
+
+
+@dataclass(frozen=True)
+class Setup:
+    left_out: Collection[str] = ()  # contenders
+    vllm_folder: Path | None = None
+    simulate: str | None = None  # check on this architecture's simulator, and time nothing
+
+    def trial(self, workload: Workload, sets: int) -> Trial:
+        torch.manual_seed(0)
+        device = "cpu" if self.simulate else "cuda"
+        return make_trial(workload, Inputs(device, sets, self.vllm_folder))
+
+    def contenders(self, workload: Workload, trial: Trial) -> dict[str, Call]:
+        left_out = () if isinstance(workload, Ceiling) else self.left_out
+        return {name: call for name, call in trial.contenders.items() if name not in left_out}
+
+    def running(self) -> contextlib.AbstractContextManager[object]:
+        return mh.simulate(self.simulate) if self.simulate else contextlib.nullcontext()
+
+
+def mismatch(result: torch.Tensor, expected: torch.Tensor, exact: bool) -> str | None:
+    """Why a result is wrong. Each row is judged by itself, so that one bad row cannot hide."""
+    if result.numel() != expected.numel():
+        return f"wrong result: its shape is {tuple(result.shape)}"
+    result = result.reshape(expected.shape)
+    if exact:
+        return None if torch.equal(result, expected) else "wrong result: some elements differ"
+    error = float(((result - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
+    limit = max(2 * torch.finfo(result.dtype).eps, 1e-4)
+    return None if error <= limit else f"wrong result: a row is off by {error:.1e} of its norm"
+
+
+def _first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".strip().splitlines()[0]
+
+
+def _check(call: Call, expected: torch.Tensor, exact: bool) -> str | None:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # SDPA lists every back end that it did not take
+            result = call(0)
+        fault = mismatch(result, expected, exact)
+        result.fill_(math.nan)  # the next contender may be given this memory
+    except Exception as error:  # a peer may refuse a workload in any way it likes
+        return _first_line(error)
+    return fault
+
+
+def _capture(call: Call, calls: int, sets: int) -> torch.cuda.CUDAGraph:
+    for i in range(sets):
+        call(i)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+        for i in range(calls):
+            call(i % sets)
+    graph.replay()
+    return graph
+
+
+def _microseconds(contenders: Mapping[str, Call], calls: int, sets: int) -> dict[str, float]:
+    """The median time of one call. Contenders take turns, so a drifting clock is fair to all."""
+    graphs = {name: _capture(call, calls, sets) for name, call in contenders.items()}
+    times: dict[str, list[float]] = {name: [] for name in graphs}
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
+    torch.cuda.synchronize()
+    for replay in range(_REPLAYS[-1]):
+        for name, graph in graphs.items():
+            if replay < _REPLAYS[0] or sum(times[name]) < _ENOUGH_MILLISECONDS:
+                start.record()
+                graph.replay()
+                end.record()
+                end.synchronize()
+                times[name].append(start.elapsed_time(end))
+    return {name: 1000 * statistics.median(spans) / calls for name, spans in times.items()}
+
+
+def warm_up(workload: Workload, setup: Setup) -> None:
+    """Compile what `measure` will run. That reports whatever goes wrong here."""
+    with contextlib.suppress(torch.OutOfMemoryError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        trial = setup.trial(workload, 1)
+        trial.expected()
+        for name, call in setup.contenders(workload, trial).items():
+            if (
+                name != "cudnn"
+            ):  # it keeps the winner of its first search, so that needs a quiet GPU
+                with contextlib.suppress(Exception):
+                    call(0)
+
+
+def measure(workload: Workload, setup: Setup) -> Result:
+    wanted = math.ceil(_ROTATED_BYTES / workload.bytes)
+    calls = min(max(wanted, _CALLS[0]), _CALLS[-1])
+    sets = 1 if setup.simulate else min(wanted, calls)
+    trial = setup.trial(workload, sets)
+    contenders, expected = setup.contenders(workload, trial), trial.expected()
+    with setup.running():
+        faults = {name: _check(call, expected, trial.exact) for name, call in contenders.items()}
+    right = {name: call for name, call in contenders.items() if not faults[name]}
+    times = {} if setup.simulate else _microseconds(right, calls, sets)
+    return Result.of(workload, {name: Score(times.get(name), faults[name]) for name in contenders})

@@ -1,0 +1,236 @@
+"""What is measured: shapes and types, with the work and the traffic that each implies."""
+
+from __future__ import annotations
+
+import fnmatch
+import itertools
+import json
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+_ELEMENT_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4}
+
+
+@dataclass(frozen=True)
+class Workload:
+    group: str
+    name: str
+    dtype: str
+
+    def __post_init__(self) -> None:
+        if self.dtype not in _ELEMENT_BYTES:
+            raise ValueError(f"dtype must be one of {', '.join(_ELEMENT_BYTES)}")
+        for field in fields(self):
+            value = getattr(self, field.name)
+            least = 0 if field.default == 0 else 1
+            if field.type == "int" and (type(value) is not int or value < least):
+                raise ValueError(f"{field.name} must be an integer of at least {least}")
+
+    @property
+    def flops(self) -> int:
+        return 0
+
+    @property
+    def elements(self) -> int:
+        """Each input read once, and each output written once."""
+        raise NotImplementedError
+
+    @property
+    def bytes(self) -> int:
+        return self.elements * _ELEMENT_BYTES[self.dtype]
+
+    @property
+    def family(self) -> str:
+        """Workloads of one family are likely to share their compiled kernels."""
+        return f"{self.group}/{self.name}"
+
+
+@dataclass(frozen=True)
+class Attention(Workload):
+    """Causal attention over a paged cache whose pages are shuffled."""
+
+    q_heads: int
+    kv_heads: int
+    head_size: int
+    seqs: Sequence[Sequence[int]]  # (how many, query length, context length with the queries)
+    block_size: int = 16
+    window: int = 0  # the keys that a query sees, itself included; 0 for all
+    softcap: float = 0.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.lengths or not all(0 < queries <= keys for queries, keys in self.lengths):
+            raise ValueError("seqs must hold [count, queries, context] with 0 < queries <= context")
+        if self.q_heads % self.kv_heads:
+            raise ValueError("q_heads must be a multiple of kv_heads")
+
+    @property
+    def lengths(self) -> list[tuple[int, int]]:
+        return [(queries, keys) for count, queries, keys in self.seqs for _ in range(count)]
+
+    @property
+    def pairs(self) -> int:
+        """The (query row, key) pairs that the mask lets through."""
+        return self.q_heads * sum(
+            min(position + 1, self.window or keys)
+            for queries, keys in self.lengths
+            for position in range(keys - queries, keys)
+        )
+
+    @property
+    def flops(self) -> int:
+        return 4 * self.pairs * self.head_size
+
+    @property
+    def elements(self) -> int:
+        rows = sum(queries * self.q_heads + keys * self.kv_heads for queries, keys in self.lengths)
+        return 2 * rows * self.head_size
+
+    @property
+    def family(self) -> str:
+        return f"{self.group}/{self.q_heads}/{self.kv_heads}/{self.head_size}/{self.dtype}"
+
+
+@dataclass(frozen=True)
+class Permute(Workload):
+    shape: Sequence[int]
+    order: Sequence[int]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if sorted(self.order) != list(range(len(self.shape))) or min(self.shape, default=0) < 1:
+            raise ValueError("shape must hold positive sizes, and order each dimension once")
+
+    @property
+    def elements(self) -> int:
+        return 2 * math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Gemm(Workload):
+    m: int
+    n: int
+    k: int
+    b_transposed: bool = False
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.m * self.n * self.k
+
+    @property
+    def elements(self) -> int:
+        return self.m * self.k + self.k * self.n + self.m * self.n
+
+
+@dataclass(frozen=True)
+class Convolution(Workload):
+    """Square images and filters, both with channels last."""
+
+    batch: int
+    channels: int
+    side: int
+    filters: int
+    filter_side: int
+    stride: int = 1
+    padding: int = 0
+
+    @property
+    def _pixels_out(self) -> int:
+        side = (self.side + 2 * self.padding - self.filter_side) // self.stride + 1
+        return self.batch * side**2
+
+    @property
+    def _weights(self) -> int:
+        return self.filters * self.channels * self.filter_side**2
+
+    @property
+    def flops(self) -> int:
+        return 2 * self._pixels_out * self._weights
+
+    @property
+    def elements(self) -> int:
+        image = self.batch * self.channels * self.side**2
+        return image + self._weights + self._pixels_out * self.filters
+
+
+@dataclass(frozen=True)
+class Ceiling(Workload):
+    """The card's own bandwidth, for a sum or for an elementwise copy."""
+
+    writes: bool
+    size: int = 1 << 29
+
+    @property
+    def elements(self) -> int:
+        return self.size * (2 if self.writes else 1)
+
+
+READ = Ceiling("ceiling", "read", "float32", writes=False)
+COPY = Ceiling("ceiling", "copy", "float32", writes=True)
+# The groups that memory bounds, and the ceiling that each is held against.
+CEILINGS = {"decode": READ, "decode_sweep": READ, "permute": COPY}
+
+_KINDS: dict[str, type[Workload]] = {
+    "prefill": Attention,
+    "decode": Attention,
+    "decode_sweep": Attention,
+    "permute": Permute,
+    "gemm": Gemm,
+    "conv": Convolution,
+}
+
+
+def _sweep(
+    heads: list[int],
+    head_size: list[int],
+    query_len: list[int],
+    context_len: list[int],
+    sequences: int = 1,
+    **shared: Any,
+) -> Iterator[dict[str, Any]]:
+    for count, size, queries, keys in itertools.product(heads, head_size, query_len, context_len):
+        yield {
+            "name": f"h{count}-d{size}-q{queries}-c{keys}",
+            "q_heads": count,
+            "kv_heads": count,
+            "head_size": size,
+            "seqs": [[sequences, queries, keys]],
+            **shared,
+        }
+
+
+def load(path: Path | None = None) -> list[Workload]:
+    """The workloads of a JSON file, or the shipped ones."""
+    path = path or Path(__file__).with_name("workloads.json")
+    try:
+        groups = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not JSON: {error}") from None
+    if not isinstance(groups, dict):
+        raise ValueError(f"{path} must hold an object with a list of workloads for each group")
+    groups.pop("about", None)
+    workloads = []
+    for group, entries in groups.items():
+        if group not in _KINDS:
+            raise ValueError(f"{path}: unknown group '{group}'; use {', '.join(_KINDS)}")
+        try:
+            listed = _sweep(**entries) if group == "decode_sweep" else entries
+            workloads += [_KINDS[group](group=group, **entry) for entry in listed]
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{path}: a workload of '{group}' is malformed: {error}") from None
+    return workloads
+
+
+def select(workloads: Sequence[Workload], patterns: Sequence[str]) -> list[Workload]:
+    """Those whose group or name fits one of the shell-style patterns; all if there is none."""
+
+    def fits(workload: Workload, pattern: str) -> bool:
+        return any(fnmatch.fnmatchcase(text, pattern) for text in (workload.group, workload.name))
+
+    for pattern in patterns:
+        if not any(fits(workload, pattern) for workload in workloads):
+            raise ValueError(f"no workload or group is called '{pattern}': see `bench --list`")
+    return [w for w in workloads if any(fits(w, pattern) for pattern in patterns or ["*"])]
