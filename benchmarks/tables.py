@@ -65,9 +65,9 @@ def _sweep(results: Sequence[Result]) -> str:
     rows = [[shape, *(row.get(c, "") for c in contexts)] for shape, row in cells.items()]
     worst = min(speedups, key=speedups.__getitem__)
     return (
-        f"Speed over the better of vLLM's 2D and 3D paths, in {len(speedups)} cells: geometric mean "
-        f"{statistics.geometric_mean(speedups.values()):.2f}x,\nlowest {speedups[worst]:.2f}x "
-        f"({worst}), highest {max(speedups.values()):.2f}x, "
+        f"Speed over the better of vLLM's 2D and 3D paths, in {len(speedups)} cells:\n"
+        f"geometric mean {statistics.geometric_mean(speedups.values()):.2f}x, "
+        f"lowest {speedups[worst]:.2f}x ({worst}), highest {max(speedups.values()):.2f}x, "
         f"{sum(speedup < 1 for speedup in speedups.values())} below 1.\n\n"
     ) + table(["Heads, size, queries", *contexts], rows)
 
@@ -77,8 +77,8 @@ def markdown(run: Run) -> str:
     parts = [
         f"{run.card}, {run.date}; {versions}.",
         f"    {run.command}",
-        "Times are in µs. Beside a peer's time is memhammer's speed as a multiple of that peer's, so"
-        "\nbelow 1 is a loss. A percentage is the share of the measured ceiling.",
+        "Times are in µs. Beside a peer's time is memhammer's speed as a multiple of that peer's,"
+        "\nso below 1 is a loss. A percentage is the share of the measured ceiling.",
     ]
     for group, results in run.groups().items():
         parts.append(f"### {group}")
