@@ -14,6 +14,12 @@ class AttentionTiles:
     keys: int  # in each step
     stages: int
     shared_queries: bool = False  # keep Q in shared memory, not in registers
+    value_parts: int = 1  # workgroups that share a tile's output columns
+
+
+def padded(size: int) -> int:
+    """A head size, rounded up to whole matrix instructions."""
+    return -(-size // 16) * 16
 
 
 _ATTENTION = {
@@ -24,7 +30,7 @@ _ATTENTION = {
     "rdna4": AttentionTiles(4, 16, 32, 2),
     "ampere": AttentionTiles(4, 32, 64, 2),
     "hopper": AttentionTiles(4, 32, 64, 2),
-    "hopper_wgmma": AttentionTiles(8, 16, 128, 2),
+    "hopper_wgmma": AttentionTiles(4, 16, 64, 2),
 }
 
 
