@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 from memhammer import sim
 from memhammer.arch import Arch
 from memhammer.compiler import Build, arch_of
+from memhammer.report import Report
 from memhammer.runtime.program import EXECUTOR, Image
 
 Dim3 = tuple[int, int, int]
@@ -33,6 +34,10 @@ class Launch:
     def assembly(self) -> str:
         return self._image.assembly
 
+    @property
+    def report(self) -> Report:
+        return cast(Build, self._image).report
+
 
 @dataclass(frozen=True)
 class Run:
@@ -55,7 +60,7 @@ class _Executor:
             return image.retargeted(self.chip)
         if image.arch != self.arch or not self.launcher:
             raise ValueError(
-                f"'{image.name}' is a stored binary for {image.arch}, which this simulation cannot run"
+                f"'{image.name}' is a stored binary for {image.arch}, which this cannot simulate"
             )
         return image
 
@@ -76,6 +81,8 @@ def simulate(arch: Any, launcher: Launcher | None = None) -> Iterator[Run]:
 
     A program that was compiled for another architecture is compiled again for this one. With
     `launcher(binary, kernel_name, grid, block, args, dynamic_lds_bytes)`, that runs each launch.
+    Its `args` are in the binary's order: a flat NumPy view of each tensor's memory, from its first
+    element on, and a NumPy scalar for each scalar, size and stride.
     """
     if launcher is not None and not callable(launcher):
         raise TypeError(f"launcher must be callable, not {type(launcher).__name__}")
