@@ -1,83 +1,120 @@
-"""Load and launch a binary through the CUDA driver, on PyTorch's current stream."""
+"""Load a binary on a GPU and launch it on PyTorch's current stream."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
 import struct
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from memhammer.runtime.tensors import numpy_type
+from memhammer.runtime import drivers
+from memhammer.runtime.image import Dim3, Image
+from memhammer.runtime.signature import Param
+from memhammer.runtime.tensors import item_size
 
-if TYPE_CHECKING:
-    from memhammer.runtime.program import Image
-
-_MAX_DYNAMIC_SHARED_SIZE = 8
-_BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 0
-
-
-@functools.cache
-def _driver() -> ctypes.CDLL:
-    driver = ctypes.CDLL("libcuda.so.1")
-    driver.cuLaunchKernel.argtypes = [ctypes.c_void_p, *[ctypes.c_uint] * 7, *[ctypes.c_void_p] * 3]
-    return driver
-
-
-def _check(status: int) -> None:
-    if status:
-        text = ctypes.c_char_p()
-        _driver().cuGetErrorString(status, ctypes.byref(text))
-        raise RuntimeError(f"CUDA error {status}: {(text.value or b'unknown').decode()}")
+# `struct` packs these from Python numbers. Scalars of other types are given as bytes.
+CODES = {
+    "bool": "?",
+    "int8": "b",
+    "uint8": "B",
+    "int16": "h",
+    "uint16": "H",
+    "int32": "i",
+    "uint32": "I",
+    "int64": "q",
+    "uint64": "Q",
+    "float16": "e",
+    "float32": "f",
+    "float64": "d",
+}
 
 
 @functools.cache
 def arch_of(device: int) -> str:
     import torch
 
-    major, minor = torch.cuda.get_device_capability(device)
-    return {8: "sm_80", 9: "sm_90a"}.get(major, f"sm_{major}{minor}")
+    return drivers.driver().arch(torch.cuda.get_device_properties(device))
+
+
+def _stream_getter() -> Callable[[int], int]:
+    """The public way builds an object for each call, which takes longer than a launch."""
+    import torch
+
+    def public(device: int) -> int:
+        return int(torch.cuda.current_stream(device).cuda_stream)
+
+    return getattr(torch._C, "_cuda_getCurrentRawStream", public)
+
+
+def argument_layout(params: Sequence[Param]) -> struct.Struct:
+    """Each argument lies at the next multiple of its own size."""
+    layout = "<"
+    for param in params:
+        dtype = param.dtype if param.shape is None else "uint64"
+        size = item_size(dtype)
+        layout += "x" * (-struct.calcsize(layout) % size) + CODES.get(dtype, f"{size}s")
+    return struct.Struct(layout)
+
+
+@functools.cache
+def _load(binary: bytes, name: str, shared: int, device: int) -> tuple[int | None, ctypes.c_void_p]:
+    """Nothing is ever unloaded, as a captured graph may outlive the program."""
+    driver = drivers.driver()
+    context = driver.context(device)
+    with driver.inside(context):
+        return context, driver.load(binary, name, shared)
+
+
+class _Scratch(threading.local):
+    """What a launch hands to the driver by address. Each thread has its own."""
+
+    def __init__(self, driver: drivers.Driver, size: int) -> None:
+        arguments, self.size = ctypes.create_string_buffer(size), ctypes.c_size_t(size)
+        extra = (ctypes.c_void_p * 5)(
+            drivers.BUFFER_POINTER,
+            ctypes.addressof(arguments),
+            drivers.BUFFER_SIZE,
+            ctypes.addressof(self.size),
+            driver.END,
+        )
+        context = driver.Context()
+        self.parts = arguments, extra, ctypes.c_void_p(), context, ctypes.byref(context)
 
 
 class Kernel:
+    """An image on one device."""
+
     def __init__(self, image: Image, device: int) -> None:
-        import torch
-
-        if image.arch.rstrip("a") != arch_of(device).rstrip("a"):
+        if arch_of(device) not in (image.arch, f"{image.arch}a"):
             raise ValueError(
-                f"the program was compiled for {image.arch}, but the GPU is {arch_of(device)}"
+                f"'{image.name}' was compiled for {image.arch}, but the GPU is {arch_of(device)}"
             )
-        self.image, self.device, self.torch = image, device, torch
-        module, self.function = ctypes.c_void_p(), ctypes.c_void_p()
-        with torch.cuda.device(device):
-            _check(_driver().cuModuleLoadData(ctypes.byref(module), image.binary))
-            _check(
-                _driver().cuModuleGetFunction(
-                    ctypes.byref(self.function), module, image.name.encode()
-                )
-            )
-            _check(
-                _driver().cuFuncSetAttribute(
-                    self.function, _MAX_DYNAMIC_SHARED_SIZE, image.dynamic_lds
-                )
-            )
-        params = (*image.signature.params, *image.signature.symbols)
-        self.sizes = [8 if p.shape is not None else numpy_type(p.dtype).itemsize for p in params]
+        self.name, self.block, self.shared = image.name, image.block, image.dynamic_lds
+        self.driver, self.device, self.stream_of = drivers.driver(), device, _stream_getter()
+        self.context, self.function = _load(image.binary, self.name, self.shared, device)
+        layout = argument_layout((*image.signature.params, *image.signature.symbols))
+        self.pack, self.scratch = layout.pack_into, _Scratch(self.driver, layout.size)
 
-    def launch(self, grid: tuple[int, int, int], values: Sequence[Any]) -> None:
-        packed = bytearray()
-        for size, value in zip(self.sizes, values, strict=True):
-            packed += bytes(-len(packed) % size)
-            packed += struct.pack("<Q", value) if isinstance(value, int) else value.tobytes()
-        buffer, length = ctypes.create_string_buffer(bytes(packed)), ctypes.c_size_t(len(packed))
-        extra = (ctypes.c_void_p * 5)(
-            _BUFFER_POINTER, ctypes.addressof(buffer), _BUFFER_SIZE, ctypes.addressof(length), _END
-        )
-        with self.torch.cuda.device(self.device):
-            stream = self.torch.cuda.current_stream().cuda_stream
-            image = self.image
-            _check(
-                _driver().cuLaunchKernel(
-                    self.function, *grid, *image.block, image.dynamic_lds, stream, None, extra
-                )
+    def configure(self, grid: Dim3) -> tuple[Any, ...]:
+        """The driver's arguments up to the stream."""
+        if max(g * b for g, b in zip(grid, self.block, strict=True)) > self.driver.MOST_THREADS:
+            raise ValueError(
+                f"these arguments need a grid of {grid} workgroups of {self.block} threads, and "
+                f"{self.driver.NAME} allows {self.driver.MOST_THREADS} threads along an axis"
             )
+        return self.function, *grid, *self.block, self.shared
+
+    def launch(self, configuration: tuple[Any, ...], values: Sequence[Any]) -> None:
+        driver = self.driver
+        arguments, extra, stream, context, context_address = self.scratch.parts
+        self.pack(arguments, 0, *values)
+        stream.value = self.stream_of(self.device)
+        if not driver.get_context(context_address) and context.value == self.context:
+            status = driver.launch(*configuration, stream, None, extra)
+        else:
+            with driver.inside(self.context):
+                status = driver.launch(*configuration, stream, None, extra)
+        if status:
+            driver.check(status, f"the launch of '{self.name}'")

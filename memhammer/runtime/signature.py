@@ -5,6 +5,7 @@ A formula is a number, the name of a scalar or symbol, or [operation, formula, .
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import math
@@ -16,18 +17,26 @@ from typing import Any
 
 import numpy as np
 
-from memhammer.runtime.tensors import TensorType, numpy_type
+from memhammer.runtime.overlap import overlap, overlaps_itself
+from memhammer.runtime.tensors import TensorType, item_size, numpy_type
 
 Formula = Any
 _GRID_LIMITS = ((1 << 31) - 1, 65535, 65535)
+
+
+def _remainder(a: Any, b: Any) -> Any:
+    """With the dividend's sign, as in C."""
+    return abs(a) % abs(b) * (-1 if a < 0 else 1)
+
+
 _OPERATIONS: dict[str, tuple[str, Callable[..., Any]]] = {
     "add": ("+", lambda *terms: sum(terms)),
     "sub": ("-", operator.sub),
     "mul": ("*", operator.mul),
     "floordiv": ("//", operator.floordiv),
     "floormod": ("%", operator.mod),
-    "div": ("/", lambda a, b: a / b if isinstance(a, float) else (a - int(math.fmod(a, b))) // b),
-    "mod": ("%", lambda a, b: type(a)(math.fmod(a, b))),
+    "div": ("/", lambda a, b: a / b if isinstance(a, float) else (a - _remainder(a, b)) // b),
+    "mod": ("%", _remainder),
     "shl": ("<<", operator.lshift),
     "shr": (">>", operator.rshift),
     "bitand": ("&", operator.and_),
@@ -36,8 +45,8 @@ _OPERATIONS: dict[str, tuple[str, Callable[..., Any]]] = {
     "lt": ("<", operator.lt),
     "le": ("<=", operator.le),
     "eq": ("==", operator.eq),
-    "and": ("and", lambda *parts: all(parts)),
-    "or": ("or", lambda *parts: any(parts)),
+    "and": ("and", all),
+    "or": ("or", any),
     "not": ("", operator.not_),
     "min": ("", min),
     "max": ("", max),
@@ -47,9 +56,17 @@ OPERATIONS = frozenset(_OPERATIONS)
 
 
 def evaluate(formula: Formula, values: Mapping[str, Any]) -> Any:
-    if isinstance(formula, list):
-        return _OPERATIONS[formula[0]][1](*(evaluate(part, values) for part in formula[1:]))
-    return values[formula] if isinstance(formula, str) else formula
+    if not isinstance(formula, list):
+        return values[formula] if isinstance(formula, str) else formula
+    name, *parts = formula
+    if name == "select":  # these three skip what they don't need, as it may divide by zero
+        return evaluate(parts[1 if evaluate(parts[0], values) else 2], values)
+    if name in ("and", "or"):
+        return _OPERATIONS[name][1](evaluate(part, values) for part in parts)
+    try:
+        return _OPERATIONS[name][1](*[evaluate(part, values) for part in parts])
+    except ZeroDivisionError:
+        raise ValueError(f"these arguments make {_spell(formula)} divide by zero") from None
 
 
 def _spell(formula: Formula) -> str:
@@ -66,7 +83,7 @@ def _names(formula: Formula) -> Iterator[str]:
         yield from (name for part in formula[1:] for name in _names(part))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Param:
     """A scalar, or with a `shape` a tensor."""
 
@@ -85,8 +102,27 @@ class Geometry:
     grid: tuple[int, int, int]
     symbols: tuple[np.generic, ...]
     device: int | None
-    # (first, second, their bytes): pairs of arguments that must not overlap
+    names: tuple[str, ...]
+    kinds: tuple[Any, ...]
+    alignments: tuple[tuple[int, int], ...]  # (position, bytes) for each tensor that has elements
+    # (first, second, low, high): two tensors that must not overlap, and may if the distance from
+    # the first to the second lies between these bounds
     apart: tuple[tuple[int, int, int, int], ...]
+
+    def check_addresses(self, addresses: Sequence[Any]) -> None:
+        for i, align in self.alignments:
+            if addresses[i] % align or not addresses[i]:
+                need = f"be aligned to {align} bytes" if addresses[i] else "have memory"
+                raise ValueError(
+                    f"'{self.names[i]}' must {need}, but its address is {addresses[i]:#x}"
+                )
+        for i, j, low, high in self.apart:
+            if low < addresses[j] - addresses[i] < high:
+                if overlap(self.kinds[i], self.kinds[j], addresses[j] - addresses[i]):
+                    raise ValueError(
+                        f"'{self.names[i]}' and '{self.names[j]}' overlap in memory, "
+                        "and the kernel writes one of them"
+                    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,50 +139,89 @@ class Signature:
         )
         return Signature(params, symbols, tuple(data["assumptions"]), tuple(data["grid"]))
 
+    @functools.cached_property
+    def deciding(self) -> frozenset[Param]:
+        """The scalars that some formula reads, and flags, whose range packing does not check."""
+        sizes = (size for p in self.params for size in (*(p.shape or ()), *p.strides))
+        names = set(_names(["and", *sizes, *self.assumptions, *self.grid]))
+        return frozenset(
+            p for p in self.params if p.shape is None and (p.name in names or p.dtype == "bool")
+        )
+
     @functools.lru_cache(maxsize=4096)  # noqa: B019
     def geometry(self, given: tuple[Any, ...]) -> Geometry:
-        """Check a `TensorType` for each tensor and a number for each scalar."""
+        """Check a `TensorType` for each tensor and a number for each deciding scalar."""
         pairs = list(zip(self.params, given, strict=True))
         tensors = [(param, kind) for param, kind in pairs if param.shape is not None]
-        values = {param.name: value for param, value in pairs if param.shape is None}
-        owners = {name: name for name in values}
         for param, kind in tensors:
             _check_type(param, kind, tensors[0])
-        for formula, value, owner in sorted(_claims(tensors), key=lambda claim: claim[1] is None):
+        scalars = {param.name: value for param, value in pairs if param.shape is None}
+        # A stride that no index multiplies may be anything that satisfies the kernel.
+        try:
+            values, owners = self._solve(tensors, scalars, keep_idle_strides=False)
+        except ValueError:
+            values, owners = self._solve(tensors, scalars, keep_idle_strides=True)
+        x, y, z = (max(evaluate(extent, values), 0) for extent in self.grid)
+        if x * y * z and any(map(operator.gt, (x, y, z), _GRID_LIMITS)):
+            raise ValueError(
+                f"these arguments need a grid of {(x, y, z)}, and the limit is {_GRID_LIMITS}"
+            )
+        symbols = tuple(
+            scalar(symbol, values[symbol.name], f" (from '{owners[symbol.name]}')")
+            for symbol in self.symbols
+        )
+        filled = [(i, p, k) for i, (p, k) in enumerate(pairs) if p.shape is not None and k.span]
+        extents = {i: kind.span * item_size(kind.dtype) for i, _, kind in filled}
+        return Geometry(
+            (x, y, z),
+            symbols,
+            tensors[0][1].device if tensors else None,
+            tuple(param.name for param in self.params),
+            given,
+            tuple((i, max(param.align, item_size(param.dtype))) for i, param, _ in filled),
+            tuple(
+                (i, j, -extents[j], extents[i])
+                for (i, a, _), (j, b, _) in itertools.combinations(filled, 2)
+                if a.written or b.written
+            ),
+        )
+
+    def _solve(
+        self,
+        tensors: Sequence[tuple[Param, TensorType]],
+        scalars: Mapping[str, Any],
+        keep_idle_strides: bool,
+    ) -> tuple[dict[str, Any], dict[str, str]]:
+        """The value of each name, and the argument that it comes from."""
+        values, owners = dict(scalars), {name: name for name in scalars}
+        for idle, formula, value, owner in sorted(_claims(tensors), key=operator.itemgetter(0)):
             if isinstance(formula, str) and formula not in values:
-                values[formula], owners[formula] = value or 0, owner
+                values[formula] = value if keep_idle_strides or not idle else 0
+                owners[formula] = owner
         for param, kind in tensors:
             _check_layout(param, kind, values)
         for assumption in self.assumptions:
             if not evaluate(assumption, values):
-                facts = ", ".join(
-                    f"{n} = {values[n]} (from '{owners[n]}')"
-                    for n in dict.fromkeys(_names(assumption))
-                )
+                names = dict.fromkeys(_names(assumption))
+                facts = ", ".join(f"{n} = {values[n]} (from '{owners[n]}')" for n in names)
                 raise ValueError(f"the kernel assumes {_spell(assumption)}, but {facts}")
-        x, y, z = (max(evaluate(extent, values), 0) for extent in self.grid)
-        if x * y * z and any(
-            size > most for size, most in zip((x, y, z), _GRID_LIMITS, strict=True)
-        ):
-            raise ValueError(
-                f"these arguments need a grid of {(x, y, z)}, and the limit is {_GRID_LIMITS}"
-            )
-        symbols = tuple(scalar(symbol, values[symbol.name]) for symbol in self.symbols)
-        return Geometry(
-            (x, y, z), symbols, tensors[0][1].device if tensors else None, tuple(_apart(pairs))
-        )
+        return values, owners
 
 
-def scalar(param: Param, value: Any) -> np.generic:
-    kind = numpy_type(param.dtype)
-    whole = kind.kind in "iub"
-    if not isinstance(value, numbers.Integral | np.bool_ if whole else numbers.Real):
+def scalar(param: Param, value: Any, origin: str = "") -> np.generic:
+    whole = "float" not in param.dtype
+    if isinstance(value, np.generic):
+        value = value.item()
+    if not isinstance(value, int if whole else numbers.Real):
         raise TypeError(
-            f"'{param.name}' must be {'an integer' if whole else 'a number'}, not {type(value).__name__}"
+            f"'{param.name}' must be {'an integer' if whole else 'a number'}, "
+            f"not {type(value).__name__}"
         )
-    if kind.kind in "iu" and not np.iinfo(kind).min <= int(value) <= np.iinfo(kind).max:  # type: ignore[call-overload]
-        raise ValueError(f"'{param.name}' is {value}, which does not fit {param.dtype}")
-    return kind.type(value)  # type: ignore[no-any-return]
+    with contextlib.suppress(OverflowError), np.errstate(over="ignore"):
+        held: np.generic = numpy_type(param.dtype).type(value if whole else float(value))
+        if held.item() == value or (not whole and math.isfinite(value) == np.isfinite(held)):
+            return held
+    raise ValueError(f"'{param.name}'{origin} is {value}, which does not fit {param.dtype}")
 
 
 def _check_type(param: Param, kind: TensorType, first: tuple[Param, TensorType]) -> None:
@@ -162,13 +237,13 @@ def _check_type(param: Param, kind: TensorType, first: tuple[Param, TensorType])
 
 def _claims(
     tensors: Sequence[tuple[Param, TensorType]],
-) -> Iterator[tuple[Formula, int | None, str]]:
-    """The value that each size and stride has. The stride of a dimension of size 1 means nothing."""
+) -> Iterator[tuple[bool, Formula, int, str]]:
+    """The value of each size and stride, and whether it is idle: a stride that has no effect."""
     for param, kind in tensors:
         for formula, size in zip(param.shape or (), kind.shape, strict=True):
-            yield formula, size, param.name
+            yield False, formula, size, param.name
         for formula, size, stride in zip(param.strides, kind.shape, kind.strides, strict=False):
-            yield formula, stride if size > 1 and kind.span else None, param.name
+            yield size == 1 or 0 in kind.shape, formula, stride, param.name
 
 
 def _check_layout(param: Param, kind: TensorType, values: Mapping[str, Any]) -> None:
@@ -181,39 +256,8 @@ def _check_layout(param: Param, kind: TensorType, values: Mapping[str, Any]) -> 
         n > 1 and a != b for n, a, b in zip(shape, strides, kind.strides, strict=True)
     ):
         raise ValueError(f"'{param.name}' must have strides {strides}, not {kind.strides}")
-    if (
-        param.written
-        and kind.span
-        and any(n > 1 and not s for n, s in zip(shape, strides, strict=True))
-    ):
-        raise ValueError(f"'{param.name}' is written, so it cannot be a broadcast view")
-
-
-def _apart(pairs: Sequence[tuple[Param, Any]]) -> Iterator[tuple[int, int, int, int]]:
-    """Dense tensors may not overlap at all. Strided ones may interleave, so only their starts count."""
-    tensors = [
-        (i, param, kind)
-        for i, (param, kind) in enumerate(pairs)
-        if param.shape is not None and kind.span
-    ]
-    for (i, a, first), (j, b, second) in itertools.combinations(tensors, 2):
-        if a.written or b.written:
-            dense = all(kind.span <= math.prod(kind.shape) for kind in (first, second))
-            left, right = (
-                k.span * numpy_type(k.dtype).itemsize if dense else 1 for k in (first, second)
-            )
-            yield i, j, left, right
-
-
-def check_addresses(signature: Signature, geometry: Geometry, addresses: Sequence[Any]) -> None:
-    for param, address in zip(signature.params, addresses, strict=True):
-        if param.align > 1 and address % param.align:
-            raise ValueError(
-                f"'{param.name}' must be aligned to {param.align} bytes, but its address is {address:#x}"
-            )
-    for i, j, left, right in geometry.apart:
-        if -right < addresses[j] - addresses[i] < left:
-            first, second = signature.params[i].name, signature.params[j].name
-            raise ValueError(
-                f"'{first}' and '{second}' overlap in memory, and the kernel writes one of them"
-            )
+    if param.written and kind.strides != dense and overlaps_itself(kind):
+        raise ValueError(
+            f"'{param.name}' is written, but it overlaps itself, as a broadcast view does: "
+            f"its shape is {shape} and its strides are {kind.strides}"
+        )

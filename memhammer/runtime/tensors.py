@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+import re
 import sys
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -27,8 +28,19 @@ class TensorType(NamedTuple):
         return 0 if 0 in self.shape else 1 + sum((size - 1) * stride for size, stride in pairs)
 
 
+@functools.cache
 def numpy_type(dtype: str) -> np.dtype[Any]:
+    if dtype == "bool" or hasattr(np, dtype):
+        return np.dtype(dtype)
+    import ml_dtypes  # takes up to a second, so a launch on a GPU does without it
+
     return np.dtype(getattr(ml_dtypes, dtype, dtype))
+
+
+@functools.cache
+def item_size(dtype: str) -> int:
+    bits = re.search(r"\d+", dtype)
+    return int(bits[0]) // 8 if bits else 1
 
 
 def _is_torch(value: Any) -> bool:
@@ -36,37 +48,55 @@ def _is_torch(value: Any) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
-def _as_array(value: Any, name: str) -> NDArray[Any]:
-    if isinstance(value, np.ndarray):
+def adopt(value: Any, name: str) -> Any:
+    """The same memory as a PyTorch tensor or a NumPy array."""
+    if _is_torch(value) or isinstance(value, np.ndarray):
         return value
-    if hasattr(value, "__dlpack__"):
-        return np.from_dlpack(value)
-    raise TypeError(
-        f"'{name}' must be a PyTorch tensor or a NumPy array, not {type(value).__name__}"
-    )
+    if hasattr(value, "_as_argument"):  # a view
+        return value.memory
+    if not hasattr(value, "__dlpack__"):
+        raise TypeError(
+            f"'{name}' must be a PyTorch tensor or a NumPy array, not {type(value).__name__}"
+        )
+    import torch
+
+    try:
+        return torch.from_dlpack(value)
+    except (BufferError, RuntimeError) as error:
+        raise TypeError(f"'{name}' cannot be shared through DLPack: {error}") from error
 
 
 def describe(value: Any, name: str) -> tuple[TensorType, int]:
-    """The tensor's type and address."""
+    """The type and address of what `adopt` returned."""
     if _is_torch(value):
-        if not (value.is_cuda or value.is_cpu):
-            raise ValueError(
-                f"'{name}' is on the device '{value.device}', which cannot run kernels"
-            )
-        kind = TensorType(
-            str(value.dtype)[6:], tuple(value.shape), value.stride(), value.get_device()
-        )
-        return kind, value.data_ptr()
-    array = _as_array(value, name)
-    if (
-        any(stride < 0 or stride % array.itemsize for stride in array.strides)
-        or not array.dtype.isnative
-    ):
-        raise ValueError(
-            f"'{name}' has negative or fractional strides, or foreign byte order; pass a copy"
-        )
-    strides = tuple(stride // array.itemsize for stride in array.strides)
-    return TensorType(array.dtype.name, array.shape, strides, CPU), array.ctypes.data
+        return _describe_tensor(value, name)
+    steps = [
+        stride if size > 1 and value.size else abs(stride)
+        for size, stride in zip(value.shape, value.strides, strict=True)
+    ]
+    if not value.itemsize or not value.dtype.isnative:
+        raise TypeError(f"'{name}' has the type {value.dtype.str}, which no kernel takes")
+    if any(step < 0 or step % value.itemsize for step in steps):
+        raise ValueError(f"'{name}' has negative or fractional strides; pass a copy")
+    strides = tuple(step // value.itemsize for step in steps)
+    return TensorType(value.dtype.name, value.shape, strides, CPU), value.ctypes.data
+
+
+def _describe_tensor(value: Any, name: str) -> tuple[TensorType, int]:
+    if not (value.is_cuda or value.is_cpu):
+        raise ValueError(f"'{name}' is on the device '{value.device}', which cannot run kernels")
+    if value.is_nested or value.layout is not sys.modules["torch"].strided:
+        raise TypeError(f"'{name}' must be an ordinary strided tensor, not a sparse or nested one")
+    if value.is_neg():
+        raise ValueError(f"'{name}' is a lazily negated view; pass its .resolve_neg()")
+    kind = TensorType(str(value.dtype)[6:], tuple(value.shape), value.stride(), value.get_device())
+    try:
+        address, held = value.data_ptr(), value.untyped_storage().nbytes()
+    except RuntimeError as error:
+        raise TypeError(f"'{name}' has no memory of its own: {error}") from error
+    if kind.span and held < (value.storage_offset() + kind.span) * value.element_size():
+        raise ValueError(f"'{name}' reaches beyond its storage of {held} bytes")
+    return kind, address
 
 
 def is_read_only(value: Any) -> bool:
@@ -80,6 +110,5 @@ def flat_view(value: Any, kind: TensorType) -> NDArray[Any]:
     if _is_torch(value):
         raw = value.detach().as_strided((kind.span,), (1,)).view(sys.modules["torch"].uint8)
         return raw.numpy().view(numpy_type(kind.dtype))  # type: ignore[no-any-return]
-    array = _as_array(value, "")
-    bits = array.view(f"u{array.itemsize}")
-    return np.lib.stride_tricks.as_strided(bits, (kind.span,), (array.itemsize,)).view(array.dtype)
+    bits = np.asarray(value).view(f"u{value.itemsize}")
+    return np.lib.stride_tricks.as_strided(bits, (kind.span,), (value.itemsize,)).view(value.dtype)

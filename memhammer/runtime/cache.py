@@ -1,0 +1,108 @@
+"""Compiled kernels on disk, one to a file. Any fault of the disk costs only a recompile."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import math
+import os
+import re
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from memhammer.runtime.image import FORMAT, StoredImage, decode, encode, write_atomically
+
+_DEFAULT_MEGABYTES = 1024
+_OURS = re.compile(r"[0-9a-f]{64}\.kernel(\.[0-9a-f]{32}\.part)?")
+_ABANDONED = 3600  # seconds after which a partly written file has no writer
+_IMPORTED = time.time()
+
+
+def folder() -> Path:
+    """Where memhammer keeps what it can make again. It may not exist yet."""
+    if chosen := os.environ.get("MEMHAMMER_CACHE_DIR"):
+        return Path(os.path.expanduser(chosen))
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "memhammer")
+
+
+def _limit() -> float:
+    text = os.environ.get("MEMHAMMER_CACHE_MB") or str(_DEFAULT_MEGABYTES)
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) <= math.inf:
+            return float(text) * 2**20
+    raise ValueError(f"MEMHAMMER_CACHE_MB must be a number of megabytes, not '{text}'")
+
+
+def _sources() -> Iterator[tuple[str, str]]:
+    """Each of the package's modules: its name within the package, and its file."""
+    root = str(Path(__file__).parents[1])
+    for parent, children, names in os.walk(root, followlinks=True):
+        children[:] = [child for child in children if child.isidentifier() and child[:2] != "__"]
+        files = (os.path.join(parent, name) for name in names if re.fullmatch(r"\w+\.py", name))
+        yield from ((file.removeprefix(root), file) for file in files)
+
+
+@functools.cache
+def source_digest() -> str:
+    """Changes with any line of the compiler, the schedules or the kernels."""
+    digest = hashlib.sha256()
+    for name, file in sorted(_sources()):
+        with open(file, "rb") as source:
+            digest.update(b"%s\0%s\0" % (name.encode(), source.read()))
+    return digest.hexdigest()
+
+
+def _edited_since_import() -> bool:
+    """Then the digest may not describe the code that is running."""
+    return any(_IMPORTED < os.stat(file).st_mtime <= time.time() for _, file in _sources())
+
+
+def _path(key: str) -> Path:
+    name = hashlib.sha256(f"{FORMAT} {source_digest()} {key}".encode()).hexdigest()
+    return folder() / "kernels" / f"{name}.kernel"
+
+
+def load(key: str, tools: Mapping[str, str]) -> StoredImage | None:
+    """The stored image, unless one of the tools at hand differs from the one that built it."""
+    if not _limit():
+        return None
+    try:
+        path = _path(key)
+        built_with, images = decode(path.read_bytes())
+    except (OSError, ValueError):
+        return None
+    if any(built_with.get(name) != identity for name, identity in tools.items()):
+        return None
+    with contextlib.suppress(OSError):
+        os.utime(path)  # the least recently used go first
+    return images.get(path.stem)
+
+
+def store(key: str, tools: Mapping[str, str], image: StoredImage) -> None:
+    limit = _limit()
+    with contextlib.suppress(OSError):
+        if limit and not _edited_since_import():
+            path = _path(key)
+            data = encode(tools, {path.stem: image})
+            if len(data) <= limit:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                write_atomically(path, data)
+            _trim(path.parent, limit)
+
+
+def _trim(entries: Path, limit: float) -> None:
+    """Other processes may be doing the same. Files that we did not write are left alone."""
+    found = []
+    for name in filter(_OURS.fullmatch, os.listdir(entries)):
+        with contextlib.suppress(OSError):
+            status = (entries / name).stat()
+            found.append((status.st_mtime, status.st_size, entries / name))
+    total = 0
+    for used, size, path in sorted(found, reverse=True):
+        abandoned = path.suffix == ".part" and used < time.time() - _ABANDONED
+        total += 0 if abandoned else size
+        if abandoned or total > limit:
+            with contextlib.suppress(OSError):
+                path.unlink()
