@@ -123,9 +123,11 @@ class CachedImage:
 
 
 def _text_of(build: Build) -> str:
-    import tvm
+    """The script holds the names, and the hash whatever printing rounds or leaves out."""
+    import tvm_ffi
 
-    return f"{build.source_name} for {build.arch}: {tvm.ir.save_json(build.source)}"
+    shape = tvm_ffi.structural_hash(build.source, map_free_vars=True)
+    return f"{build.source_name} for {build.arch}: {shape} {build.source.script()}"
 
 
 def _is_ours(thing: Any) -> bool:

@@ -8,8 +8,9 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import memhammer
+from memhammer._files import write_atomically
 from memhammer.runtime import cache, gpu
-from memhammer.runtime.image import StoredImage, decode, encode, write_atomically
+from memhammer.runtime.image import StoredImage, decode, encode
 from memhammer.runtime.program import EXECUTOR
 
 LOADED: dict[str, StoredImage] = {}  # by the key that `jit` gives each program

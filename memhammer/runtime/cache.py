@@ -12,10 +12,11 @@ import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from memhammer.runtime.image import FORMAT, StoredImage, decode, encode, write_atomically
+from memhammer._files import write_atomically
+from memhammer.runtime.image import FORMAT, StoredImage, decode, encode
 
 _DEFAULT_MEGABYTES = 1024
-_OURS = re.compile(r"[0-9a-f]{64}\.kernel(\.[0-9a-f]{32}\.part)?")
+_OURS = re.compile(r"[0-9a-f]{64}\.kernel|\.[0-9a-f]{32}\.partial")
 _ABANDONED = 3600  # seconds after which a partly written file has no writer
 _IMPORTED = time.time()
 
@@ -101,7 +102,7 @@ def _trim(entries: Path, limit: float) -> None:
             found.append((status.st_mtime, status.st_size, entries / name))
     total = 0
     for used, size, path in sorted(found, reverse=True):
-        abandoned = path.suffix == ".part" and used < time.time() - _ABANDONED
+        abandoned = path.suffix == ".partial" and used < time.time() - _ABANDONED
         total += 0 if abandoned else size
         if abandoned or total > limit:
             with contextlib.suppress(OSError):

@@ -12,13 +12,10 @@ import dataclasses
 import hashlib
 import io
 import json
-import os
 import struct
-import uuid
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Protocol
 
 from memhammer.runtime.signature import Signature
@@ -107,13 +104,3 @@ def _read(entry: Mapping[str, Any], body: io.BytesIO) -> StoredImage:
     return StoredImage(
         entry["name"], entry["arch"], (x, y, z), entry["dynamic_lds"], signature, (binary, assembly)
     )
-
-
-def write_atomically(path: Path, data: bytes) -> None:
-    """Readers see the old file or the new one, never a part of it."""
-    partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}.part")
-    try:
-        partial.write_bytes(data)
-        os.replace(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
