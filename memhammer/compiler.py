@@ -32,7 +32,7 @@ _RECURSION = 20_000  # expressions are walked recursively
 
 
 @contextmanager
-def _compiling() -> Iterator[None]:
+def compiling() -> Iterator[None]:
     with _LOCK:
         limit = sys.getrecursionlimit()
         sys.setrecursionlimit(max(limit, _RECURSION))
@@ -85,18 +85,18 @@ class Build:
 
     @functools.cached_property
     def plan(self) -> Plan:
-        with _compiling():
+        with compiling():
             return make_plan(read_kernel(read_function(self.source, self.source_name)), self.chip)
 
     @functools.cached_property
     def lowered(self) -> tirx.PrimFunc:
-        with _compiling():
+        with compiling():
             return self.source if self.is_lowered else write_function(lower_plan(self.plan))
 
     @functools.cached_property
     def function(self) -> Function:
         """What the back end and the simulator both receive."""
-        with _compiling():
+        with compiling():
             return read_function(self.lowered, self.source_name)
 
     @functools.cached_property
@@ -110,7 +110,7 @@ class Build:
     @functools.cached_property
     def _built(self) -> tuple[bytes, str]:
         function = self.function
-        with _compiling():
+        with compiling():
             return backend.build(function, self.chip)
 
     @property
@@ -137,7 +137,7 @@ class Build:
     @functools.cached_property
     def report(self) -> Report:
         plan = None if self.is_lowered else self.plan
-        with _compiling():
+        with compiling():
             return make_report(self.name, self.chip, self.frame, self.assembly, plan)
 
 

@@ -18,15 +18,17 @@ from tvm.tirx import compilation_pipeline
 
 from memhammer import backend
 from memhammer.backend import linker, tvm_llvm
-from memhammer.compiler import Build, arch_of, functions_of
+from memhammer.compiler import Build, arch_of, compiling, functions_of
 from memhammer.errors import CompileError
-from memhammer.ir.expr import Buffer, const
+from memhammer.ir.expr import Buffer, Expr, const, var
 from memhammer.ir.lowered import symbols_of
+from memhammer.ir.stmt import Function
 from memhammer.ir.write import Writer, call, sequence
 
 _LLVM = "memhammer.llvm"
 _NO_DEVICE = ("Unable to detect ROCm", "Cannot get maximum number")
 _KERNEL_LAUNCH = 2
+_LAUNCH_SCALARS = ("int32", "int64", "uint32", "float32", "float64")
 
 
 @contextlib.contextmanager
@@ -63,6 +65,41 @@ def target(arch: str) -> tvm.target.Target:
         return tvm.target.Target(options)
 
 
+def _require(condition: Any, message: str) -> Any:
+    return tirx.AssertStmt(condition, tvm.ir.StringImm("ValueError"), [tvm.ir.StringImm(message)])
+
+
+def _host_params(source: Function, writer: Writer) -> tuple[list[Any], list[Any]]:
+    """The parameters, and statements that bind and check the symbols in their sizes and strides.
+
+    TVM's own binding fails on sizes and strides of different types, so it sees only int64 names.
+    """
+    claims: list[tuple[Expr, Expr, str]] = []
+
+    def named(sizes: tuple[Expr, ...], what: str) -> tuple[Expr, ...]:
+        names = [const(s.value, "int64") if s.is_const else var("size", "int64") for s in sizes]
+        claims.extend((s, n, what) for s, n in zip(sizes, names, strict=True) if not s.is_const)
+        return tuple(names)
+
+    params = []
+    for param in source.params:
+        if isinstance(param, Buffer):
+            shape = named(param.shape, f"a size of '{param.name}'")
+            strides = named(param.strides, f"a stride of '{param.name}'")
+            params.append(writer.buffer(dataclasses.replace(param, shape=shape, strides=strides)))
+        elif param.dtype in _LAUNCH_SCALARS:
+            params.append(writer.expr(param))
+        else:
+            cause = f"TVM's launcher cannot pass '{param.value}', a {param.dtype} scalar"
+            raise CompileError(cause, "make it 32 bits wide, or use memhammer.compile")
+    first = {size: writer.expr(name) for size, name, _ in reversed(claims)}
+    stmts = [tirx.Bind(writer.expr(s), tirx.Cast(s.dtype, first[s])) for s in symbols_of(source)]
+    for size, name, what in claims:
+        equal = tirx.EQ(tirx.Cast("int64", writer.expr(size)), writer.expr(name))
+        stmts.append(_require(equal, f"{what} must equal the {size.dtype} {size}"))
+    return params, stmts
+
+
 def _host_and_device(name: str, func: tirx.PrimFunc) -> Iterator[tuple[str, tirx.PrimFunc]]:
     """A host function that checks and launches, and the declaration of its kernel."""
     where = func.attrs["target"]
@@ -73,35 +110,27 @@ def _host_and_device(name: str, func: tirx.PrimFunc) -> Iterator[tuple[str, tirx
         )
     kernel, writer = build.plan.kernel, Writer()
     source = kernel.function
-    params = writer.params(source)
+    params, checks = _host_params(source, writer)
     args = [
         p.data if isinstance(old, Buffer) else p
         for p, old in zip(params, source.params, strict=True)
     ]
-    args += [writer.expr(symbol) for symbol in symbols_of(source)]
-    checks = [
-        (writer.expr(condition), f"the kernel assumes {condition}")
-        for condition in source.assumptions
-    ]
-    for param, pointer in zip(build.signature.params, args, strict=False):
+    checks += [_require(writer.expr(c), f"the kernel assumes {c}") for c in source.assumptions]
+    for param, pointer in zip(build.signature.params, args, strict=True):
         if param.align > 1:
-            aligned = tirx.EQ(
-                call("reinterpret", "uint64", pointer) % param.align, tirx.const(0, "uint64")
-            )
-            checks.append((aligned, f"'{param.name}' must be aligned to {param.align} bytes"))
+            rest = call("reinterpret", "uint64", pointer) % param.align
+            aligned = tirx.EQ(rest, tirx.const(0, "uint64"))
+            checks.append(_require(aligned, f"'{param.name}' must be aligned to {param.align} bytes"))
+    args += [writer.expr(symbol) for symbol in symbols_of(source)]
     extents = {tag: extent for tag, (_, extent) in kernel.grid.items()}
     extents |= {tag: const(index.extent) for tag, index in build.plan.threads.indices.items()}
     if build.dynamic_lds:
         extents["tirx.use_dyn_shared_memory"] = const(build.dynamic_lds, "int64")
-    symbol = f"{build.name.removesuffix('_kernel')}_kernel"
+    symbol = build.name if build.name != source.name else f"{build.name}_kernel"
     sizes = [writer.expr(extent) for extent in extents.values()]
     launch = tirx.op.call_ffi_kernel(symbol, *args, *sizes, launch_params=list(extents))
-    text = tvm.ir.StringImm
-    asserts = [
-        tirx.AssertStmt(test, text("ValueError"), [text(message)]) for test, message in checks
-    ]
     start = tirx.IfThenElse(tirx.all(*(size > 0 for size in sizes)), tirx.Evaluate(launch), None)
-    host = tirx.PrimFunc(params, sequence([*asserts, start]), tvm.ir.TupleType([]))
+    host = tirx.PrimFunc(params, sequence([*checks, start]), tvm.ir.TupleType([]))
     yield name, host.with_attr({"global_symbol": source.name, "target": where})
     declared = [tvm.ir.Var(f"arg{i}", arg.ty) for i, arg in enumerate(args)]
     attrs = {
@@ -115,9 +144,11 @@ def _host_and_device(name: str, func: tirx.PrimFunc) -> Iterator[tuple[str, tirx
 
 
 def _run(module: tvm.IRModule) -> tvm.IRModule:
-    parts = [
-        part for name, func in functions_of(module).items() for part in _host_and_device(name, func)
-    ]
+    functions = functions_of(module)
+    if len({func.attrs.get("global_symbol") for func in functions.values()}) < len(functions):
+        functions = {name: f.with_attr("global_symbol", name) for name, f in functions.items()}
+    with compiling():
+        parts = [part for name, f in functions.items() for part in _host_and_device(name, f)]
     hosts = tirx.transform.AnnotateEntryFunc()(tvm.IRModule(dict(parts[::2]), attrs=module.attrs))
     result = tirx.transform.MakePackedAPI()(hosts)
     result.update(tvm.IRModule(dict(parts[1::2])))
@@ -132,15 +163,9 @@ def _build_device(
     if not all(_LLVM in func.attrs for func in functions.values()):
         return tvm_llvm.STOCK_BUILDERS[platform](module, where)
     if platform == "rocm":
-        linker.find_linker()
+        linker.find_linker()  # fail here, and not inside a callback
     texts = [str(func.attrs[_LLVM]) for func in functions.values()]
-    built = [
-        tvm_llvm.build([text], arch_of(where), linker.link, {name: func})
-        for text, (name, func) in zip(texts, functions.items(), strict=True)
-    ]
-    for other in built[1:]:
-        built[0].import_module(other)
-    return built[0]
+    return tvm_llvm.build(texts, arch_of(where), linker.link, functions)
 
 
 def pipeline() -> tuple[Callable[..., Any], ...]:
