@@ -15,11 +15,13 @@ from memhammer.benchmarks.measure import Setup, measure, warm_up
 from memhammer.benchmarks.results import OURS, Result, Run, Score
 from memhammer.benchmarks.workers import WorkerError, Workers, default_count
 from memhammer.benchmarks.workloads import Workload
+from memhammer.schedules import tuned
 
 
-def start_workers(jobs: int | None, most: int, on_gpu: bool) -> Workers:
+def start_workers(jobs: int | None, most: int | None, on_gpu: bool) -> Workers:
     memory = torch.cuda.get_device_properties(0).total_memory if on_gpu else None
-    return Workers(min(jobs or default_count(memory), most), on_gpu)
+    count = jobs or default_count(memory)
+    return Workers(min(count, most or count), on_gpu)
 
 
 def empty_run(command: str, setup: Setup) -> Run:
@@ -27,6 +29,8 @@ def empty_run(command: str, setup: Setup) -> Run:
     for name in ("Triton", "vLLM"):
         for package in importlib.metadata.distributions(name=name):
             versions[name] = package.version
+    if tuned.winners():
+        versions["tuned problems:"] = str(sum(map(len, tuned.winners().values())))
     card = f"Simulated {setup.simulate}" if setup.simulate else torch.cuda.get_device_name()
     return Run(command, datetime.date.today().isoformat(), card, versions)
 

@@ -15,6 +15,7 @@ import torch
 import memhammer as mh
 from memhammer.benchmarks.results import Result, Score
 from memhammer.benchmarks.trials import Call, Inputs, Trial, make_trial
+from memhammer.benchmarks.workers import first_line
 from memhammer.benchmarks.workloads import Ceiling, Workload
 
 _ROTATED_BYTES = 400_000_000  # several times the largest last-level cache of an NVIDIA card
@@ -54,10 +55,6 @@ def mismatch(result: torch.Tensor, expected: torch.Tensor, exact: bool) -> str |
     return None if error <= limit else f"wrong result: a row is off by {error:.1e} of its norm"
 
 
-def _first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}".strip().splitlines()[0]
-
-
 def _check(call: Call, expected: torch.Tensor, exact: bool) -> str | None:
     try:
         with warnings.catch_warnings():
@@ -66,7 +63,7 @@ def _check(call: Call, expected: torch.Tensor, exact: bool) -> str | None:
         fault = mismatch(result, expected, exact)
         result.fill_(math.nan)  # the next contender may be given this memory
     except Exception as error:  # a peer may refuse a workload in any way it likes
-        return _first_line(error)
+        return first_line(error)
     return fault
 
 

@@ -29,9 +29,11 @@ class Inputs:
     device: str
     sets: int = 1
     vllm_folder: Path | None = None
+    blank: bool = False  # for launches that never run
 
     def random(self, workload: Workload, *shape: int) -> torch.Tensor:
-        return torch.randn(shape, device=self.device, dtype=getattr(torch, workload.dtype))
+        make = torch.empty if self.blank else torch.randn
+        return make(shape, device=self.device, dtype=getattr(torch, workload.dtype))
 
     def each(self, workload: Workload, *shape: int) -> list[torch.Tensor]:
         return [self.random(workload, *shape) for _ in range(self.sets)]

@@ -25,6 +25,10 @@ class WorkerError(Exception):
     """A job raised an exception, or its process died."""
 
 
+def first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".strip().splitlines()[0]
+
+
 def default_count(gpu_bytes: int | None) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     room = gpu_bytes // _GPU_BYTES_EACH if gpu_bytes else _MOST_WORKERS
@@ -50,7 +54,7 @@ def _serve(pipe: Connection, on_gpu: bool) -> None:
                     torch.cuda.empty_cache()
             except Exception as error:
                 # After a fault, every later call to the GPU fails too.
-                pipe.send(WorkerError(f"{type(error).__name__}: {error}".strip().splitlines()[0]))
+                pipe.send(WorkerError(first_line(error)))
                 return
             pipe.send(value)
 

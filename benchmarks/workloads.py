@@ -7,11 +7,16 @@ import itertools
 import json
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
 _ELEMENT_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4}
+
+
+def shrunk(size: int, about: int) -> int:
+    """A smaller size with the same remainder, so that it keeps its alignment and ragged edge."""
+    return min(size, about + size % about)
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,10 @@ class Workload:
     def family(self) -> str:
         """Workloads of one family are likely to share their compiled kernels."""
         return f"{self.group}/{self.name}"
+
+    def miniature(self) -> Workload:
+        """One that takes the same path through the kernels, and is small enough to simulate."""
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
@@ -93,6 +102,12 @@ class Attention(Workload):
     def family(self) -> str:
         return f"{self.group}/{self.q_heads}/{self.kv_heads}/{self.head_size}/{self.dtype}"
 
+    def miniature(self) -> Workload:
+        seqs = [(1, min(queries, 70), min(keys, 400)) for _, queries, keys in self.seqs]
+        heads = min(self.kv_heads, 1 if max(queries for _, queries, _ in seqs) > 8 else 2)
+        group = self.q_heads // self.kv_heads
+        return replace(self, seqs=seqs, kv_heads=heads, q_heads=heads * group)
+
 
 @dataclass(frozen=True)
 class Permute(Workload):
@@ -107,6 +122,11 @@ class Permute(Workload):
     @property
     def elements(self) -> int:
         return 2 * math.prod(self.shape)
+
+    def miniature(self) -> Workload:
+        inner = (len(self.shape) - 1, self.order[-1])
+        shape = [shrunk(size, 128 if i in inner else 2) for i, size in enumerate(self.shape)]
+        return replace(self, shape=shape)
 
 
 @dataclass(frozen=True)
@@ -123,6 +143,9 @@ class Gemm(Workload):
     @property
     def elements(self) -> int:
         return self.m * self.k + self.k * self.n + self.m * self.n
+
+    def miniature(self) -> Workload:
+        return replace(self, m=shrunk(self.m, 256), n=shrunk(self.n, 256), k=shrunk(self.k, 256))
 
 
 @dataclass(frozen=True)
@@ -154,6 +177,13 @@ class Convolution(Workload):
     def elements(self) -> int:
         image = self.batch * self.channels * self.side**2
         return image + self._weights + self._pixels_out * self.filters
+
+    def miniature(self) -> Workload:
+        side = min(self.side, max(12, self.filter_side))
+        channels, filters = shrunk(self.channels, 64), shrunk(self.filters, 128)
+        return replace(
+            self, batch=min(self.batch, 2), side=side, channels=channels, filters=filters
+        )
 
 
 @dataclass(frozen=True)
