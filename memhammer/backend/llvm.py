@@ -53,6 +53,7 @@ class Generator(Arithmetic):
             tile: Value(SHARED, f"getelementptr (i8, {SHARED} @lds, i32 {tile.offset})")
             for tile in self.frame.shared
         }
+        self.ages: dict[Expr, int] = {}
         self.allocas: list[str] = []
         self.loops: list[tuple[str, str]] = []  # where `continue` and `break` go
         self.label = "entry"
@@ -106,7 +107,7 @@ class Generator(Arithmetic):
                         f"[{buffer.count} x {_stored_type(buffer.dtype)}]"
                     )
                 case Let(name, value):
-                    self.values[name], self.definitions[name] = self.expr(value), value
+                    self._define(name, value)
                 case Store(buffer, (index,), value):
                     self.store(buffer, index, self.expr(value), value.dtype)
                 case Effect(call):
@@ -170,11 +171,45 @@ class Generator(Arithmetic):
     def pointer(self, buffer: Buffer, index: Expr) -> Value:
         """The constant goes on last, where it can become an instruction's offset."""
         parts, constant = terms(index)
-        pointer, element = self.pointers[buffer], _stored_type(buffer.dtype)
-        steps = [self.expr(from_terms(parts, 0, index.dtype))] if parts else []
-        for step in steps + [Value(llvm_type(index.dtype), str(constant))] * bool(constant):
-            pointer = self.make(pointer.type, f"getelementptr {element}, {pointer}, {step}")
+        pointer, size = self.pointers[buffer], dtypes.size(buffer.dtype)
+        newest = max(parts, key=self._age, default=None)
+        product = self._short_product(newest, parts[newest] * size) if newest else None
+        if newest and product:
+            del parts[newest]
+        steps = [(self.expr(from_terms(parts, 0, index.dtype)), size)] if parts else []
+        steps += [(product, 1)] if product else []
+        steps += [(Value(llvm_type(index.dtype), str(constant)), size)] if constant else []
+        for step, scale in steps:
+            pointer = self.make(pointer.type, f"getelementptr i{8 * scale}, {pointer}, {step}")
         return pointer
+
+    def _age(self, expr: Expr) -> int:
+        """Variables are numbered as they are defined, so a higher number changes more often."""
+        return max((self.ages.get(v, v.serial) for v in expr.vars), default=0)
+
+    def _define(self, name: Expr, value: Expr) -> None:
+        self.values[name], self.definitions[name] = self.expr(value), value
+        if not value.buffers:
+            self.ages[name] = self._age(value)
+
+    def _short_product(self, atom: Expr, scale: int) -> Value | None:
+        """`page * stride * scale` as one 32 x 32 -> 64-bit multiplication, if the factors fit."""
+        least, greatest = dtypes.limits("int32")
+        atom = self.definitions.get(atom, atom)
+        if atom.op != "mul" or atom.buffers or atom.dtype != "int64":
+            return None
+        stride, page = sorted(atom.args, key=self._age)
+        ends = (page.lo, page.hi, stride.lo * scale, stride.hi * scale)
+        if min(ends) < least or max(ends) > greatest:
+            return None
+        a, b = (self.convert(self.expr(x), "int64", "int32") for x in (page, stride))
+        b = self.opaque(self.make("i32", f"mul {b}, {scale}"))
+        a, b = (self.convert(x, "int32", "int64") for x in (a, b))
+        return self.make("i64", f"mul nsw {a}, {b.name}")
+
+    def opaque(self, word: Value) -> Value:
+        """The same 32-bit value, in a form that LLVM cannot fold back into 64-bit arithmetic."""
+        return self.make("i32", f"freeze {word}")
 
     def load(self, buffer: Buffer, index: Expr, dtype: str) -> Value:
         kind, pointer = _stored_type(dtype), self.pointer(buffer, index)
@@ -226,7 +261,7 @@ class Generator(Arithmetic):
         """Terms of the oldest variables first, so that a loop's invariant part is one value."""
         parts, constant = terms(expr)
         kind, result = llvm_type(expr.dtype), None
-        for atom in sorted(parts, key=lambda a: max((v.serial for v in a.vars), default=0)):
+        for atom in sorted(parts, key=self._age):
             term = self.expr(atom)
             term = term if parts[atom] == 1 else self.make(kind, f"mul {term}, {parts[atom]}")
             result = self.make(kind, f"add {result}, {term.name}") if result else term

@@ -25,6 +25,16 @@ _PLAIN = {
     intrinsics.GROUP_COMMIT: "wgmma.commit_group.sync.aligned;",
     intrinsics.GROUP_PUBLISH: "fence.proxy.async.shared::cta;",
 }
+_SIGNALS = {  # @@ is the signal's address
+    intrinsics.SIGNAL_OPEN: "mbarrier.init.shared::cta.b64 @@, $1;",
+    intrinsics.SIGNAL_CLOSE: "mbarrier.inval.shared::cta.b64 @@;",
+    intrinsics.SIGNAL_COPIES: "cp.async.mbarrier.arrive.noinc.shared::cta.b64 @@;",
+    intrinsics.SIGNAL_READS: "mbarrier.arrive.shared::cta.b64 _, @@;",
+    intrinsics.SIGNAL_WAIT: (
+        "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, @@, $1; "
+        "@!done bra again; }"
+    ),
+}
 _CONSTRAINTS = {"float": "f", "i32": "r", "i64": "l"}
 _SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
 
@@ -91,6 +101,10 @@ class NvidiaGenerator(Generator):
             return self._group(name, call.args)
         if name == intrinsics.COPY_ASYNC:
             return self._copy(*call.args)
+        if name in _SIGNALS:
+            base, offset = self._address(call.args[0], "i32")
+            inputs = [base, *map(self.expr, call.args[1:])]
+            return self.assembly(_SIGNALS[name].replace("@@", f"[$0+{offset}]"), inputs)[0]
         args = [self.expr(arg) for arg in call.args]
         for instruction in self.arch.matrix:
             if instruction.name == name:
@@ -124,6 +138,11 @@ class NvidiaGenerator(Generator):
             return self.math(name, args)
         raise CompileError(
             f"{self.arch.name} has no '{name}'", "lower the program for this architecture"
+        )
+
+    def opaque(self, word: Value) -> Value:
+        return self.make(
+            "i32", f'call i32 asm "mov.b32 $0, $1;", "=r,r"({word}) memory(none) nounwind'
         )
 
     def _words(self, vector: Value, count: int) -> list[Value]:
@@ -170,13 +189,11 @@ class NvidiaGenerator(Generator):
                 dict(zip(intrinsics.GROUP_ARGUMENTS, args, strict=False)), old, len(registers)
             )
         else:
-            wait = name == intrinsics.GROUP_WAIT
-            text = (
-                f"wgmma.wait_group.sync.aligned {args[0].value};"
-                if wait
-                else "wgmma.fence.sync.aligned;"
-            )
-            new = self.assembly(text, tied=old)
+            if name == intrinsics.GROUP_WAIT:
+                self.assembly(f"wgmma.wait_group.sync.aligned {args[0].value};")
+            new = self.assembly("", tied=old)
+            if name == intrinsics.GROUP_BEGIN:
+                self.assembly("wgmma.fence.sync.aligned;")
         for register, value in zip(registers, new, strict=False):
             self.store(*register, value, "float32")
         return new[0]

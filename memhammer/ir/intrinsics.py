@@ -25,6 +25,13 @@ COPY_ASYNC = "copy_async"  # (shared address, global address, bytes, bool) zeros
 COPY_COMMIT = "copy_commit"  # () closes a group of asynchronous copies
 COPY_WAIT = "copy_wait"  # (n) waits until at most n groups are unfinished
 
+# Signals in shared memory, which waves raise and await without meeting. Each goes through rounds.
+SIGNAL_OPEN = "signal_open"  # (address, arrivals that complete a round) by one thread
+SIGNAL_CLOSE = "signal_close"  # (address) by one thread
+SIGNAL_COPIES = "signal_copies"  # (address) arrives once this thread's copies so far have
+SIGNAL_READS = "signal_reads"  # (address) arrives now; by one lane, for its wave's reads
+SIGNAL_WAIT = "signal_wait"  # (address, parity) waits for the end of a round of that parity
+
 # Products that four waves run together in the background, reading shared memory themselves.
 GROUP_BEGIN = "group_begin"  # (accumulator addresses...) hands registers over to products
 GROUP_PRODUCT = "group_product"  # see GROUP_ARGUMENTS

@@ -29,12 +29,12 @@ def lower_plan(plan: Plan) -> Function:
     body = name_common_values(without_unused(body))
     for thread, index in reversed(indices.items()):
         body = (For(index, const(index.extent), thread, body=body),)
-    for thread, (index, extent) in reversed(plan.kernel.grid.items()):
+    for thread, (index, extent) in reversed(list(plan.kernel.grid.items())):
         body = (For(index, extent, thread, body=body),)
     params = [context.flat[p] if isinstance(p, Buffer) else p for p in source.params]
     attrs = {ARCH: plan.arch.name, SIGNATURE: json.dumps(_signature(plan, context))}
     name = source.name + "_kernel" * (source.name in _RESERVED)
-    return Function(name, (*params, *symbols_of(source)), body, attrs=attrs)
+    return Function(name, (*params, *symbols_of(source)), body, source.assumptions, attrs)
 
 
 def _thread_indices(plan: Plan) -> tuple[dict[str, Expr], list[Let]]:

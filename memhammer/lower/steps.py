@@ -7,10 +7,22 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 
 from memhammer.frontend import Phase
-from memhammer.ir import ops
+from memhammer.ir import intrinsics, ops
 from memhammer.ir.expr import Buffer, Expr, const
 from memhammer.ir.rewrite import substitute
-from memhammer.ir.stmt import Alloc, Body, For, If, Jump, Let, Stmt, Store, While, statements
+from memhammer.ir.stmt import (
+    Alloc,
+    Body,
+    Effect,
+    For,
+    If,
+    Jump,
+    Let,
+    Stmt,
+    Store,
+    While,
+    statements,
+)
 from memhammer.lower import stores
 from memhammer.lower.context import Context
 from memhammer.lower.evaluate import Evaluator, moves_with, scalar
@@ -18,7 +30,7 @@ from memhammer.lower.matrix import multiply
 from memhammer.lower.reductions import reduce
 from memhammer.plan.effects import effects
 from memhammer.plan.pipeline import direct_copy
-from memhammer.plan.steps import Ahead, Product, Sync, Variant, Work
+from memhammer.plan.steps import Ahead, Product, Signal, Sync, Variant, Work
 
 Chosen = Sequence[tuple[Work, Variant]]
 
@@ -60,6 +72,8 @@ def _write(context: Context, stmt: Stmt) -> None:
                 ops.address(tile.buffer, r.args[0]) for tile in done for r in tile.slots.values()
             ]
             emitter.effect(name, *([] if pending is None else [pending]), *addresses)
+        case Signal():
+            _write_signal(context, stmt)
         case Jump():
             emitter.save()
             emitter.emit(stmt)
@@ -82,6 +96,38 @@ def _write_control(context: Context, stmt: For | While | If) -> None:
     emitter.emit(
         For(stmt.var, test, body=body) if isinstance(stmt, For) else While(test, body=body)
     )
+
+
+def _write_signal(context: Context, step: Signal) -> None:
+    emitter, threads, signals = context.emitter, context.threads, context.flat[step.signals]
+
+    def only_if(condition: Expr, *calls: tuple[Expr | int, ...]) -> None:
+        body = tuple(Effect(ops.call(step.name, "void", *args)) for args in calls)
+        emitter.emit(If(condition, body=body))
+
+    if step.slot is None:
+        every = [ops.address(signals, const(slot)) for slot in range(signals.count)]
+        half, waves = signals.count // 2, threads.count // context.plan.arch.wave
+        counts = [threads.count] * half + [waves] * half
+        opens = step.name == intrinsics.SIGNAL_OPEN
+        first = ops.all_of(ops.eq(index, 0) for index in threads.indices.values())
+        only_if(first, *(zip(every, counts, strict=True) if opens else zip(every)))
+    elif step.name == intrinsics.SIGNAL_READS:
+        emitter.effect(intrinsics.WAVE_SYNC)
+        only_if(ops.eq(threads.lane, 0), (ops.address(signals, step.slot),))
+    else:
+        turn = [step.turn] if step.turn and step.name == intrinsics.SIGNAL_WAIT else []
+        emitter.effect(step.name, ops.address(signals, step.slot), *turn)
+
+
+def _write_rescaling(context: Context, work: Work, factor: Expr, write: Callable[[], None]) -> None:
+    """Skip `tile *= factor` if every factor of the wave is exactly 1."""
+    emitter, factors = context.emitter, context.registers[factor.value]
+    changes = ops.any_of(ops.negate(ops.eq(factors.get(name), 1)) for name in factors.slots)
+    needed = emitter.bind(ops.call(intrinsics.ANY, "bool", changes), "rescales")
+    emitter.save(_registers(context, [work]))
+    (body,) = emitter.branches(write)
+    emitter.emit(If(needed, body=body))
 
 
 def _by_variant(
@@ -114,7 +160,11 @@ def _write_work(context: Context, work: Work, variant: Variant) -> None:
     elif nest.reduce:
         reduce(context, work, nest, evaluator)
     elif nest.buffer.in_registers:
-        stores.store_registers(context, work, nest, evaluator)
+        write = functools.partial(stores.store_registers, context, work, nest, evaluator)
+        if work.skipped_if_one:
+            _write_rescaling(context, work, work.skipped_if_one, write)
+        else:
+            write()
     else:
         stores.store_memory(context, work, variant, evaluator)
 

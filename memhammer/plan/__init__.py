@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator
 
 from memhammer.arch import Arch
 from memhammer.frontend import Kernel, Nest
+from memhammer.ir import intrinsics
 from memhammer.ir.expr import Buffer
 from memhammer.ir.stmt import Alloc, Body, Control, For, Jump, Stmt, While, rewrite, statements
 from memhammer.plan import groups, lds, shared
@@ -16,9 +18,10 @@ from memhammer.plan.effects import effects
 from memhammer.plan.forward import forward_fragments
 from memhammer.plan.layouts import Layouts, infer_layouts
 from memhammer.plan.partial_sums import find_partial_sums
-from memhammer.plan.pipeline import Pipelines, expose_copies
+from memhammer.plan.pipeline import Pipelines, direct_copy, expose_copies
 from memhammer.plan.products import with_guards_in_factors
-from memhammer.plan.steps import Plan, Product, RegisterTile, Work
+from memhammer.plan.rescaling import with_skip
+from memhammer.plan.steps import Ahead, Plan, Product, RegisterTile, Sync, Work
 from memhammer.plan.threads import Threads
 from memhammer.plan.works import Dealer
 
@@ -46,10 +49,14 @@ def make_plan(kernel: Kernel, arch: Arch) -> Plan:
     dealer = Dealer(arch, threads, layouts, inner)
     apart = _divergent(body)
     works = {nest: dealer.work(nest, depth > 0, nest not in apart) for nest, depth in nests.items()}
-    for work in works.values():
+    grouped = any(isinstance(work, Product) and work.group for work in works.values())
+    for nest, work in works.items():
         _check_unrolling(work)
+        # Under a running group product the multiplications are free, and a branch is not.
+        if nests[nest] and not grouped:
+            works[nest] = with_skip(work, nests, registers)
     body = rewrite(body, lambda stmt: [works[stmt] if isinstance(stmt, Nest) else stmt])
-    pipelines = Pipelines(arch)
+    pipelines = Pipelines(arch, threads.count)
     body = pipelines.build(body)
     depths = {work: nests[nest] for nest, work in works.items()}
     used = {buffer for buffer, _ in effects(*statements(body))}
@@ -61,10 +68,24 @@ def make_plan(kernel: Kernel, arch: Arch) -> Plan:
             tiles[buffer] = dataclasses.replace(tiles[buffer], slots=ring.stages, index=ring.var)
     tiles, lds_bytes = lds.place(body, tiles, arch)
     body = Barriers(body, tiles, conversions.scratch, threads.per_thread).place(body)
-    if any(isinstance(work, Product) and work.group for work in works.values()):
-        body = groups.place_waits(body)
+    if grouped:
+        body = groups.place_waits(
+            rewrite(body, lambda stmt: _published(stmt, works.values(), arch))
+        )
     notes = tuple(dict.fromkeys(conversions.notes + pipelines.notes))
     return Plan(kernel, arch, threads, body, registers, tiles, lds_bytes, notes)
+
+
+def _published(stmt: Stmt, works: Iterable[Work], arch: Arch) -> list[Stmt]:
+    """Group products see ordinary stores only after a fence. Asynchronous copies need none."""
+    if isinstance(stmt, Ahead) and stmt.kind == "issue":
+        stores = [w for w in stmt.works if not all(direct_copy(v, arch) for v in w.variants)]
+    else:
+        stores = [stmt] if isinstance(stmt, Work) else []
+    tiles = (work.nest.buffer for work in stores if work.nest.buffer.scope == "shared")
+    read = (shared.read_directly(work) for work in works if isinstance(work, Product))
+    fenced = not set(tiles).isdisjoint(itertools.chain(*read))
+    return [stmt, Sync(intrinsics.GROUP_PUBLISH)] if fenced else [stmt]
 
 
 def _allocated(body: Body) -> list[Buffer]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator
 
 from memhammer.arch import Arch
@@ -9,9 +10,9 @@ from memhammer.frontend import Nest
 from memhammer.ir import intrinsics, ops
 from memhammer.ir.expr import Buffer, Expr, var
 from memhammer.ir.rewrite import substitute
-from memhammer.ir.stmt import Alloc, Body, Stmt, buffers_read, with_bodies
+from memhammer.ir.stmt import Alloc, Body, For, If, Stmt, buffers_read, with_bodies
 from memhammer.plan import products
-from memhammer.plan.steps import Ahead, Product, Sync, Tiling, Work
+from memhammer.plan.steps import Ahead, Product, Signal, Sync, Tiling, Work
 from memhammer.plan.threads import Threads
 from memhammer.plan.vectors import InnerDims
 
@@ -53,7 +54,7 @@ def corner(element: Expr, threads: Threads, rows: Expr | None = None) -> Expr | 
 
 
 def is_readable(element: Expr, rows: Expr, columns: Expr, inner: InnerDims, step: int) -> bool:
-    """Whether `columns` runs along the tile's panels and `rows` down them, both from aligned starts."""
+    """Whether `columns` runs along the tile's panels and `rows` down them, from aligned starts."""
     tile, along = element.value, inner[element.value]
     others = [dim for dim, size in enumerate(tile.extents) if dim != along and size > 1]
     if not others or not panel_width(tile, along) or tile.extents[others[-1]] % CORE_ROWS:
@@ -86,29 +87,50 @@ def group_operands(
 def place_waits(body: Body) -> Body:
     """Wait for products as late as possible: before their registers or tiles are next touched."""
     running: list[Product] = []
+    return (*_with_waits(body, running), *_finish(running, len(running)))
 
-    def finish(count: int) -> Iterator[Stmt]:
-        if count:
-            done = tuple(dict.fromkeys(product.nest.buffer for product in running[:count]))
-            del running[:count]
-            yield Sync(intrinsics.GROUP_WAIT, len(running), done)
 
-    def visit(stmt: Stmt) -> Iterator[Stmt]:
-        needed = [i for i, product in enumerate(running) if _must_follow(stmt, product)]
-        yield from finish(needed[-1] + 1 if needed else 0)
-        if isinstance(stmt, Sync) and stmt.name in (intrinsics.BARRIER, intrinsics.GLOBAL_BARRIER):
-            yield Sync(intrinsics.GROUP_PUBLISH)
-        yield stmt if _only_fetches(stmt) else with_bodies(stmt, place_waits)
+def _finish(running: list[Product], count: int) -> list[Stmt]:
+    done = tuple(dict.fromkeys(product.nest.buffer for product in running[:count]))
+    del running[:count]
+    busy = {product.nest.buffer for product in running}
+    idle = tuple(buffer for buffer in done if buffer not in busy)
+    return [Sync(intrinsics.GROUP_WAIT, len(running), idle)] if done else []
+
+
+def _with_waits(body: Body, running: list[Product]) -> Iterator[Stmt]:
+    """`running` comes in as what an earlier iteration left, and goes out as what this one leaves."""
+    issued = 0
+    for stmt in body:
+        needed = [i + 1 for i, product in enumerate(running) if _must_follow(stmt, product)]
+        if _frees_slot(stmt):
+            # ptxas serializes all products if a wait tells apart two with different targets.
+            alike = len({product.nest.buffer for product in running}) == 1
+            needed.append(max(len(running) - issued * alike, 0))
+        yield from _finish(running, max(needed, default=0))
+        if isinstance(stmt, For) and any(map(_frees_slot, stmt.body)):
+            left: list[Product] = []
+            list(_with_waits(stmt.body, left))
+            yield dataclasses.replace(stmt, body=tuple(_with_waits(stmt.body, left)))
+            yield from _finish(left, len(left))
+        else:
+            yield stmt if _only_fetches(stmt) else with_bodies(stmt, place_waits)
         if isinstance(stmt, Product) and stmt.group:
             running.append(stmt)
+            issued += 1
 
-    return (*(step for stmt in body for step in visit(stmt)), *finish(len(running)))
+
+def _frees_slot(stmt: Stmt) -> bool:
+    inner = stmt.body if isinstance(stmt, If) else ()
+    return any(isinstance(s, Signal) and s.name == intrinsics.SIGNAL_READS for s in inner)
 
 
 def _only_fetches(stmt: Stmt) -> bool:
     if isinstance(stmt, Ahead):
         return stmt.ordered or stmt.kind != "issue"
-    return bool(stmt.bodies()) and all(_only_fetches(s) for body in stmt.bodies() for s in body)
+    if isinstance(stmt, Signal):
+        return not stmt.tiles
+    return isinstance(stmt, If) and all(_only_fetches(s) for body in stmt.bodies() for s in body)
 
 
 def _must_follow(stmt: Stmt, product: Product) -> bool:
@@ -119,5 +141,5 @@ def _must_follow(stmt: Stmt, product: Product) -> bool:
     if isinstance(stmt, Work):
         return stmt.nest.buffer in used or target in buffers_read(stmt.nest)
     if isinstance(stmt, Sync):
-        return stmt.name != intrinsics.COPY_COMMIT
+        return stmt.name not in (intrinsics.COPY_COMMIT, intrinsics.GROUP_PUBLISH)
     return not (isinstance(stmt, Alloc) or _only_fetches(stmt))

@@ -11,9 +11,8 @@ from collections.abc import Iterator
 
 from memhammer.arch import Arch
 from memhammer.frontend import Nest
-from memhammer.ir import intrinsics, ops
+from memhammer.ir import ops
 from memhammer.ir.expr import Buffer, Expr, const, var
-from memhammer.ir.rewrite import loads
 from memhammer.ir.stmt import (
     STAGES,
     Alloc,
@@ -28,13 +27,16 @@ from memhammer.ir.stmt import (
     rewrite,
     statements,
     substituted,
+    with_bodies,
 )
+from memhammer.plan import groups, rings
 from memhammer.plan.effects import effects
-from memhammer.plan.steps import Ahead, Product, Sync, Variant, Work
+from memhammer.plan.steps import Ahead, Variant, Work
+from memhammer.plan.streams import ahead, data_loads
 
 
 def expose_copies(stmt: Stmt) -> list[Stmt]:
-    """Make a pipelined loop's copies plain functions of its index, free of its names and branches."""
+    """Make a pipelined loop's copies plain functions of its index, without names or branches."""
     if not isinstance(stmt, For) or stmt.stages == 1:
         return [stmt]
     written = buffers_written(*statements(stmt.body))
@@ -63,22 +65,9 @@ def _reads_ahead(nest: Nest, loop: For) -> bool:
     return (
         nest.site.auto_copy
         and steady
-        and bool(_data(nest, loop.var))
+        and bool(data_loads(nest, loop.var))
         and nest.buffer.scope != "global"
     )
-
-
-def _data(nest: Nest, index: Expr | None) -> frozenset[Expr]:
-    """The global loads whose values are copied, as opposed to those that index or guard."""
-    found = [e for e in loads(nest.value) if e.value.scope == "global"]
-    steering = loads(nest.guard, *(arg for element in found for arg in element.args))
-    moving = (e for e in found if index is None or index in e.vars)
-    return frozenset(e for e in moving if e not in steering and not e.vars.isdisjoint(nest.axes))
-
-
-def _lookups(works: list[Work], index: Expr) -> frozenset[Expr]:
-    indices = [arg for work in works for element in _data(work.nest, index) for arg in element.args]
-    return frozenset(e for e in loads(*indices) if e.value.scope == "global" and index in e.vars)
 
 
 def direct_copy(variant: Variant, arch: Arch) -> Expr | None:
@@ -94,8 +83,8 @@ def direct_copy(variant: Variant, arch: Arch) -> Expr | None:
 
 
 class Pipelines:
-    def __init__(self, arch: Arch) -> None:
-        self.arch = arch
+    def __init__(self, arch: Arch, threads: int) -> None:
+        self.arch, self.groups = arch, threads // (groups.WAVES * arch.wave)
         self.rings: dict[Buffer, For] = {}
         self.notes: list[str] = []
 
@@ -104,12 +93,21 @@ class Pipelines:
         for stmt in statements(body):
             for buffer in {buffer for buffer, _ in effects(stmt)}:
                 self.uses[buffer] = self.uses.get(buffer, 0) + 1
-        piped = rewrite(
-            body, lambda s: self._loop(s) if isinstance(s, For) and s.stages > 1 else [s]
-        )
-        return rewrite(piped, _local_stage)
+        return rewrite(self._block(body), _local_stage)
 
-    def _loop(self, loop: For) -> Iterator[Stmt]:
+    def _block(self, body: Body) -> list[Stmt]:
+        done: list[Stmt] = []
+        for stmt in (with_bodies(stmt, self._block) for stmt in body):
+            steps = (
+                list(self._loop(stmt, done))
+                if isinstance(stmt, For) and stmt.stages > 1
+                else [stmt]
+            )
+            done += steps
+        return done
+
+    def _loop(self, loop: For, earlier: list[Stmt]) -> Iterator[Stmt]:
+        """Copies that join the loop's first loads are taken out of `earlier`."""
         if any(isinstance(stmt, Jump) for stmt in statements(loop.body)):
             fix = "work out the number of iterations before the loop"
             raise loop.site.error(f"a loop with {STAGES} cannot be left early", fix)
@@ -120,16 +118,14 @@ class Pipelines:
                 "put such a copy directly in the loop, with sources that the loop does not write",
             )
         direct = [work for work in copies if self._can_ring(work, loop)]
-        before: list[Stmt] = []
-        body, after = list(loop.body), []
-        if direct:
-            before, body, after = self._through_ring(loop, direct)
+        ring = self._ring(loop, direct, earlier) if direct else rings.Ring([], list(loop.body), [])
+        before, body = ring.before, ring.body
         if staged := [work for work in copies if work not in direct]:
             before += self._through_registers(loop, staged, body)
-        rings = [s for s in body if isinstance(s, Alloc) and s.buffer in self.rings]
-        yield from (*rings, *before)
-        yield dataclasses.replace(loop, body=tuple(s for s in body if s not in rings), stages=1)
-        yield from after
+        hoisted = [s for s in body if isinstance(s, Alloc) and s.buffer in self.rings]
+        yield from (*hoisted, *before)
+        yield dataclasses.replace(loop, body=tuple(s for s in body if s not in hoisted), stages=1)
+        yield from ring.after
 
     def _can_ring(self, work: Work, loop: For) -> bool:
         nest, tile = work.nest, work.nest.buffer
@@ -141,24 +137,30 @@ class Pipelines:
         whole = nest.guard is ops.TRUE and loop.var not in nest.target.vars
         return users[0] is work and alone and len(users) == self.uses[tile] and (fresh or whole)
 
-    def _through_ring(
-        self, loop: For, works: list[Work]
-    ) -> tuple[list[Stmt], list[Stmt], list[Stmt]]:
-        tiles = tuple(work.nest.buffer for work in works)
-        self.rings |= dict.fromkeys(tiles, loop)
-        lead, commit = loop.stages - 1, Sync(intrinsics.COPY_COMMIT)
-        before = _ahead("lookup", works, loop, const(0, loop.var.dtype))
-        for step in range(lead):
-            position = const(step, loop.var.dtype)
-            before += [*_ahead("issue", works, loop, position, ordered=step > 0), commit]
-            before += _ahead("lookup", works, loop, position + 1)
-        refill = [*_ahead("issue", works, loop, loop.var + lead, ordered=True), commit]
-        refill += _ahead("lookup", works, loop, loop.var + lead + 1)
-        rest = [stmt for stmt in loop.body if stmt not in works]
-        # While a group product runs in the background, the waves are free to issue copies.
-        split = next((i + 1 for i, s in enumerate(rest) if isinstance(s, Product) and s.group), 0)
-        arrive = [Sync(intrinsics.COPY_WAIT, lead - 1, tiles), Sync(intrinsics.BARRIER)]
-        return before, [*arrive, *rest[:split], *refill, *rest[split:]], []
+    def _ring(self, loop: For, works: list[Work], earlier: list[Stmt]) -> rings.Ring:
+        self.rings |= dict.fromkeys((work.nest.buffer for work in works), loop)
+        once = [
+            s
+            for i, s in enumerate(earlier)
+            if type(s) is Work and self._can_join(s, earlier[i + 1 :], loop)
+        ]
+        earlier[:] = [stmt for stmt in earlier if stmt not in once]
+        # Signals cost more than a barrier, and pay only where several groups can drift apart.
+        drifts = self.groups > 1 and rings.first_group_product(list(loop.body))
+        if loop.stages > 2 and drifts and all(map(self._always_direct, works)):
+            return rings.by_signals(loop, works, once)
+        return rings.in_step(loop, works, once)
+
+    def _always_direct(self, work: Work) -> bool:
+        return all(direct_copy(variant, self.arch) for variant in work.variants)
+
+    def _can_join(self, work: Work, between: list[Stmt], loop: For) -> bool:
+        """Whether a copy in front of the loop fills a tile that only the loop reads."""
+        tile, inner = work.nest.buffer, list(statements(loop.body))
+        readers = sum((tile, False) in effects(stmt) for stmt in inner)
+        changed = {buffer for buffer, writes in effects(*statements(between), *inner) if writes}
+        steady = changed.isdisjoint({tile, *buffers_read(work.nest)})
+        return self._always_direct(work) and steady and readers + 1 == self.uses[tile]
 
     def _through_registers(self, loop: For, works: list[Work], body: list[Stmt]) -> list[Stmt]:
         """Change `body` in place, and return what must come before the loop."""
@@ -166,7 +168,7 @@ class Pipelines:
             self.notes.append(
                 f"loop '{loop.var.value}': registers hold one iteration ahead, not {loop.stages - 1}"
             )
-        held = {w: dataclasses.replace(w, held=_data(w.nest, loop.var)) for w in works}
+        held = {w: dataclasses.replace(w, held=data_loads(w.nest, loop.var)) for w in works}
         body[:] = [held.get(stmt, stmt) for stmt in body]  # type: ignore[call-overload]
         shared = [work for work in held.values() if not work.nest.buffer.in_registers]
         for work in shared[1:]:
@@ -175,8 +177,8 @@ class Pipelines:
         before = []
         zero = const(0, loop.var.dtype)
         for batch in filter(None, batches):
-            before += [*_ahead("lookup", batch, loop, zero), *_ahead("fetch", batch, loop, zero)]
-            before += _ahead("lookup", batch, loop, zero + 1)
+            before += [*ahead("lookup", batch, loop, zero), *ahead("fetch", batch, loop, zero)]
+            before += ahead("lookup", batch, loop, zero + 1)
             # A register tile is fetched again once it is dead, so that it needs no second copy.
             tile = batch[-1].nest.buffer
             users = [
@@ -184,8 +186,8 @@ class Pipelines:
             ]
             end = max(map(body.index, [*batch, *users])) + 1
             body[end:end] = [
-                *_ahead("fetch", batch, loop, loop.var + 1),
-                *_ahead("lookup", batch, loop, loop.var + 2),
+                *ahead("fetch", batch, loop, loop.var + 1),
+                *ahead("lookup", batch, loop, loop.var + 2),
             ]
         return before
 
@@ -199,24 +201,10 @@ def _move_up(body: list[Stmt], work: Work, first: Work) -> None:
         body[start : end + 1] = [*allocs, work, *(s for s in body[start:end] if s not in allocs)]
 
 
-def _ahead(
-    kind: str, works: list[Work], loop: For, position: Expr, ordered: bool = False
-) -> list[Stmt]:
-    lookups, exists = _lookups(works, loop.var), ops.lt(position, loop.extent)
-    if exists is ops.FALSE or (kind == "lookup" and not lookups):
-        return []
-    step = Ahead(kind, tuple(works), loop.var, position, lookups, ordered, site=loop.site)
-    return [
-        step
-        if exists is ops.TRUE
-        else If(exists, body=(step,), divergent=loop.divergent, site=loop.site)
-    ]
-
-
 def _local_stage(stmt: Stmt) -> list[Stmt]:
     """Load into registers first, so that the loads need not wait for the tile's barrier."""
     if type(stmt) is Work and stmt.site.local_stage and not stmt.held:
-        if data := _data(stmt.nest, None):
+        if data := data_loads(stmt.nest, None):
             work, unused = dataclasses.replace(stmt, held=data), var("unused")
             return [Ahead("fetch", (work,), unused, unused, site=stmt.site), work]
     return [stmt]

@@ -69,11 +69,12 @@ class Variant:
 
 @dataclass(frozen=True, eq=False)
 class Work(Stmt):
-    """A nest dealt out to threads. Of its variants, the first that applies runs; the last always does."""
+    """A nest dealt out to threads. The first variant that applies runs; the last always does."""
 
     map: ThreadMap
     variants: tuple[Variant, ...]
     held: frozenset[Expr] = frozenset()  # reads that an earlier step left in registers
+    skipped_if_one: Expr | None = None  # the factor of a rescaling that is seldom needed
 
     @property
     def nest(self) -> Nest:
@@ -116,6 +117,17 @@ class Sync(Stmt):
     name: str
     pending: int | None = None  # groups that a wait leaves unfinished
     buffers: tuple[Buffer, ...] = ()  # what a wait completes
+
+
+@dataclass(frozen=True, eq=False)
+class Signal(Stmt):
+    """An operation on a ring's signals, by its intrinsic's name. The first half mean "full"."""
+
+    name: str
+    signals: Buffer
+    slot: Expr | None = None
+    turn: Expr | None = None  # the parity of the round that a wait is for
+    tiles: tuple[Buffer, ...] = ()  # what the signals protect from now on
 
 
 @dataclass(frozen=True)

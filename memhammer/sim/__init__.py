@@ -12,8 +12,8 @@ from memhammer.arch import Arch
 from memhammer.ir.expr import Buffer
 from memhammer.ir.lowered import Frame
 from memhammer.ir.stmt import Function, buffers_written, statements
-from memhammer.sim.machine import Machine
 from memhammer.sim.memory import GlobalBuffer
+from memhammer.sim.signals import SignallingMachine
 from memhammer.sim.threads import Threads
 
 __all__ = ["run"]
@@ -36,5 +36,5 @@ def run(function: Function, arch: Arch, grid: Sequence[int], args: Sequence[Any]
     groups, conflicts = range(math.prod(grid)), 0
     for first in groups[::step]:
         threads = Threads(function.name, grid, frame.block, arch.wave, groups[first : first + step])
-        conflicts += Machine(frame, arch, threads, memory, scalars).run()
+        conflicts += SignallingMachine(frame, arch, threads, memory, scalars).run()
     return conflicts

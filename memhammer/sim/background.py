@@ -40,7 +40,7 @@ class Queue:
     def commit(self, mask: Mask) -> None:
         self.commits = self.commits + mask
 
-    def wait(self, mask: Mask, pending: int) -> None:
+    def wait(self, mask: Mask, pending: int | Array) -> None:
         for job in self.jobs:
             done = mask & job.mask & (job.batch < self.commits - pending)
             if done.any():
