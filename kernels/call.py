@@ -19,8 +19,8 @@ HALF_TYPES = ("float16", "bfloat16")
 FP8_TYPES = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2")
 LARGEST_HEAD = 512
 _FLOATS = (*HALF_TYPES, "float32", "float64")
+STRIDE_LIMIT = 1 << 30  # strides from key to key below this make addresses cheaper
 _ENDLESS_WINDOW = 1 << 30
-_NO_CUSTOM = scores.Custom()
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,7 @@ class Config:
     lse: bool
     plain: bool  # the logit is the product times a positive scale, and no more
     score: Term
+    mask: Term
     custom: scores.Custom
     tables: tuple[Table, ...]  # the optional tensors, but for those of `custom`
 
@@ -70,12 +71,12 @@ def checked_call(
     softcap: float = 0.0,
     alibi_sqrt: bool = False,
     max_seqlen_q: int | None = None,
-    custom: scores.Custom = _NO_CUSTOM,
+    custom: scores.Custom = scores.NO_CUSTOM,
 ) -> Call:
     """Check a call. `tensors` holds what is present of these, in this order:
 
     q, k, v, out, cu_seqlens_q, seqused_k, block_table (these three unless dense), lse,
-    alibi_slopes, qq_bias, sinks, k_descale, v_descale, and then the tables of `custom`.
+    alibi_slopes, qq_bias, sinks, k_descale, v_descale, attn_mask, and then the tables of `custom`.
     """
     try:
         kinds = [(t.dtype, t.shape, t.stride(), t.device) for t in tensors.values()]
@@ -108,9 +109,21 @@ def number(name: str, value: Any) -> float:
 
 
 def integer(name: str, value: Any) -> int:
-    if type(value) is not int and not isinstance(value, numbers.Integral):
+    if isinstance(value, int | torch.SymInt):
+        return value  # type: ignore[return-value]
+    if not isinstance(value, numbers.Integral):
         raise TypeError(f"'{name}' must be an integer, not {type(value).__name__}")
     return int(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if value not in (True, False):
+        raise TypeError(f"'{name}' must be True or False, not {value!r}")
+    return bool(value)
+
+
+def present(**tensors: Any) -> dict[str, Any]:
+    return {name: tensor for name, tensor in tensors.items() if tensor is not None}
 
 
 @functools.lru_cache(maxsize=4096)
@@ -137,7 +150,8 @@ def _configure(
     tables = _check_tables(kinds)
     score = scores.builtin_score(softcap, alibi_sqrt, tables)
     q, k, v, out = (kinds[name] for name in ("q", "k", "v", "out"))
-    changed = score != scores.SCORE.term or custom != _NO_CUSTOM or "k_descale" in tables
+    far = [kind.strides[axis] for kind in (k, v) for axis in key_axes(paged)]
+    changed = score != scores.SCORE.term or custom != scores.NO_CUSTOM or "k_descale" in tables
     config = Config(
         q.dtype,
         k.dtype,
@@ -145,13 +159,14 @@ def _configure(
         v.shape[-1],
         group,
         k.shape[1] if paged else 0,
-        _step(k, v),
+        _step(k, v) if max(far) < STRIDE_LIMIT else 1,
         _step(q, out),
         causal,
         windowed,
         "lse" in kinds,
         not changed and 1e-12 < scale < 1e3,
         score,
+        scores.builtin_mask(causal, windowed, tables),
         custom,
         (*tables.values(),),
     )
@@ -231,7 +246,15 @@ def _check_tables(kinds: Mapping[str, _Kind]) -> dict[str, Table]:
             if 0 in _expect(kinds, name, _FLOATS, *shape or kind.shape):
                 raise ValueError(f"'{name}' is empty")
             tables[name] = Table(name, kind.dtype, len(kind.shape))
+    if kind := kinds.get("attn_mask"):
+        _expect(kinds, "attn_mask", ("bool", *_FLOATS), *kind.shape)
+        tables["attn_mask"] = Table("attn_mask", kind.dtype, len(kind.shape))
     return tables
+
+
+def key_axes(paged: bool) -> tuple[int, ...]:
+    """The axes of k and v that lead from one key to the next."""
+    return (0, 1) if paged else (2,)
 
 
 def _step(*kinds: _Kind) -> int:

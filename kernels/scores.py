@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
+import json
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -23,6 +25,23 @@ class Custom(NamedTuple):
     score: Term | None = None
     mask: Term | None = None
     tables: tuple[Table, ...] = ()
+
+
+NO_CUSTOM = Custom()
+
+
+def spelled(custom: Custom) -> str:
+    """As text, which an operator can take."""
+    return "" if custom is NO_CUSTOM else json.dumps(custom)
+
+
+@functools.lru_cache(maxsize=256)
+def parsed(text: str) -> Custom:
+    def term(op: str, dtype: str, args: list[Any], text: str) -> Term:
+        return Term(op, dtype, tuple(term(*arg) for arg in args), text)
+
+    score, mask, tables = json.loads(text) if text else NO_CUSTOM
+    return Custom(score and term(*score), mask and term(*mask), tuple(Table(*t) for t in tables))
 
 
 def trace(
@@ -83,13 +102,19 @@ def builtin_score(softcap: float, alibi_sqrt: bool, tables: Mapping[str, Table])
         score = _alibi_sqrt(score, slopes) if alibi_sqrt else _alibi(score, slopes)
     if bias := tables.get("qq_bias"):
         score = _qq_bias(score, bias)
+    if (mask := tables.get("attn_mask")) and mask.dtype != "bool":
+        score += mask.read(SEQUENCE, HEAD, QUERY, KEY)
     return score.term
 
 
-def builtin_mask(causal: bool, windowed: bool) -> Term:
+def builtin_mask(causal: bool, windowed: bool, tables: Mapping[str, Table]) -> Term:
     """Each bound is one comparison, which the compiler drops in tiles that lie within it."""
     last = named("end") - 1
     if causal or windowed:
         last = (QUERY if causal else QUERY + _WINDOW - 1).minimum(last)
     seen = last >= KEY
-    return (seen & (KEY > QUERY - _WINDOW) if windowed else seen).term
+    if windowed:
+        seen &= QUERY - _WINDOW < KEY
+    if (mask := tables.get("attn_mask")) and mask.dtype == "bool":
+        seen &= mask.read(SEQUENCE, HEAD, QUERY, KEY)
+    return seen.term

@@ -35,6 +35,7 @@ def attention(config: Config, tiles: AttentionTiles) -> Any:
         S = tile((ROWS, KEYS), "float32", "wmma.accumulator")
         acc = tile((ROWS, COLUMNS), "float32", "wmma.accumulator")
         top = tile((ROWS,), "float32", "local")
+        most = tile((ROWS,), "float32", "local")
         decay = tile((ROWS,), "float32", "local")
         total = tile((ROWS,), "float32", "local")
         kv, left, mine = T.meta_var((bx // PARTS, bx % PARTS * COLUMNS, wave * ROWS))
@@ -80,11 +81,13 @@ def attention(config: Config, tiles: AttentionTiles) -> Any:
                 S[i, j] = p.score(S[i, j], seq, head(mine + i), token(mine + i), key(j), past, end)
 
             for i in range(ROWS):
-                decay[i] = top[i]
+                most[i] = top[i]
             for i, j in T.grid(ROWS, KEYS):
-                top[i] = T.max(top[i], S[i, j])
+                most[i] = T.max(most[i], S[i, j])
             for i in range(ROWS):
-                decay[i] = p.decay(decay[i], top[i])
+                most[i] = p.raised(top[i], most[i])
+                decay[i] = p.decay(top[i], most[i])
+                top[i] = most[i]
                 total[i] *= decay[i]
             for i, j in T.grid(ROWS, KEYS):
                 S[i, j] = p.weight(S[i, j], top[i])

@@ -12,7 +12,7 @@ from tvm import tirx
 from tvm.script import tirx as T
 
 from memhammer.kernels import scores
-from memhammer.kernels.call import FP8_TYPES, Config
+from memhammer.kernels.call import FP8_TYPES, STRIDE_LIMIT, Config, key_axes
 from memhammer.kernels.tracing import FUNCTIONS, Term
 
 LOG2_E = math.log2(math.e)
@@ -59,6 +59,9 @@ class Operands:
         self.Q = self._tensor("q", c.dtype, (*rows, c.size), c.query_step)
         self.K = self._tensor("k", c.cache_dtype, (*slots, c.size), c.cache_step)
         self.V = self._tensor("v", c.cache_dtype, (*slots, c.value_size), c.cache_step)
+        for cache in (self.K, self.V) if c.cache_step > 1 else ():
+            for stride in (cache.ty.strides[axis] for axis in key_axes(bool(c.page_size))):
+                self._assumptions += [stride >= 0, stride < STRIDE_LIMIT]
         self.O = self._tensor("out", c.dtype, (*rows, c.value_size), c.query_step)
         if c.page_size:
             self._width = self._size("width")
@@ -185,7 +188,7 @@ class Operands:
         if not c.plain:
             inputs["score"] = product * (self._inputs["scale"] * self._scalar("k_descale"))
             inputs["score"] = self._evaluate(c.score, inputs)
-        seen = self._evaluate(scores.builtin_mask(c.causal, c.windowed), inputs)
+        seen = self._evaluate(c.mask, inputs)
         if c.custom.mask:
             seen = tirx.And(seen, self._evaluate(c.custom.mask, inputs))
         score = self._evaluate(c.custom.score or scores.SCORE.term, inputs)
@@ -194,6 +197,10 @@ class Operands:
     @property
     def _unit(self) -> Expr:
         return self._inputs["scale"] * T.float32(LOG2_E) if self.config.plain else T.float32(LOG2_E)
+
+    def raised(self, top: Expr, most: Expr) -> Expr:
+        """The new maximum. It lags by up to a factor of 256, so that most steps rescale nothing."""
+        return T.if_then_else((most - top) * self._unit > 8, most, top)
 
     def decay(self, score: Expr, top: Expr) -> Expr:
         """exp(score - top), which is exactly 1 if they are equal."""

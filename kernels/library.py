@@ -1,0 +1,28 @@
+"""The attention kernels as PyTorch operators, which `torch.compile` and `torch.export` can trace."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_LIBRARY = torch.library.Library("memhammer", "FRAGMENT")  # type: ignore[no-untyped-call]
+
+
+def register(name: str, run: Callable[..., None], writes: tuple[str, ...]) -> None:
+    """Define `torch.ops.memhammer.<name>` from a function that only writes some of its arguments."""
+    schema = torch.library.infer_schema(run, mutates_args=writes)
+    tags = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_fixed_stride_order)
+    _LIBRARY.define(name + schema, tags=tags)  # type: ignore[no-untyped-call]
+    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+    torch.library.register_fake(f"memhammer::{name}", lambda *args, **kwargs: None, lib=_LIBRARY)
+
+
+def is_traced(tensor: Any) -> bool:
+    """Whether a call must go through its operator. Eager calls save the dispatcher's time."""
+    return (
+        torch.compiler.is_compiling()
+        or (type(tensor) is not torch.Tensor and isinstance(tensor, torch.Tensor))
+        or torch._C._len_torch_dispatch_stack() > 0
+    )

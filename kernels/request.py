@@ -1,0 +1,102 @@
+"""What `paged_attention` and `attention` share: their options, their outputs and their operator."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from memhammer.kernels import library, routing, scores
+from memhammer.kernels.call import Call, checked_call, flag, integer, number
+
+ScoreFunction = Callable[..., Any]
+Result = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
+
+
+class Request(NamedTuple):
+    """The arguments of `checked_call`. Making one reads no tensor's memory or address."""
+
+    tensors: dict[str, torch.Tensor]
+    scale: float
+    causal: bool
+    window: int
+    softcap: float
+    alibi_sqrt: bool
+    max_seqlen_q: int | None
+    custom: scores.Custom
+
+    def checked(self) -> Call:
+        return checked_call(*self)
+
+    def run(self, decode: bool | None) -> Result:
+        out, lse = self.tensors["out"], self.tensors.get("lse")
+        if library.is_traced(self.tensors["q"]):
+            read = [None if name in ("out", "lse") else t for name, t in self.tensors.items()]
+            names, custom = " ".join(self.tensors), scores.spelled(self.custom)
+            torch.ops.memhammer.attention(out, lse, read, names, *self[1:-1], custom, decode)
+        else:
+            routing.attend(self.checked(), decode)
+        return out if lse is None else (out, lse)
+
+
+def make_request(
+    operands: dict[str, Any],
+    batch: dict[str, Any],
+    tables: dict[str, Any],
+    *,
+    scale: float | None,
+    causal: bool,
+    window: int | None,
+    softcap: float | None,
+    score_mod: ScoreFunction | None,
+    mask_mod: ScoreFunction | None,
+    max_seqlen_q: int | None,
+    return_lse: bool,
+) -> Request:
+    """`operands` are q, k, v and out; `batch` the lengths and the table; `tables` the options'."""
+    q, tensors = operands["q"], operands | batch
+    if return_lse:
+        tensors["lse"] = q.new_empty(q.shape[:-1], dtype=torch.float32)
+    tensors |= tables
+    custom = scores.NO_CUSTOM
+    if score_mod is not None or mask_mod is not None:
+        custom, captured = scores.trace(score_mod, mask_mod)
+        tensors |= {table.name: t for table, t in zip(custom.tables, captured, strict=True)}
+    if window is not None and integer("window", window) < 1:
+        raise ValueError(f"'window' must be at least 1, or None, not {window}")
+    if softcap is not None and number("softcap", softcap) < 0:
+        raise ValueError(f"'softcap' must not be negative, but is {softcap}")
+    return Request(
+        tensors,
+        max(q.shape[-1], 1) ** -0.5 if scale is None else number("scale", scale),
+        flag("causal", causal),
+        int(window or 0),
+        float(softcap or 0),
+        False,
+        None if max_seqlen_q is None else integer("max_seqlen_q", max_seqlen_q),
+        custom,
+    )
+
+
+def _run(
+    out: torch.Tensor,
+    lse: torch.Tensor | None,
+    read: Sequence[torch.Tensor | None],
+    names: str,
+    scale: float,
+    causal: bool,
+    window: int,
+    softcap: float,
+    alibi_sqrt: bool,
+    max_seqlen_q: int | None,
+    custom: str,
+    decode: bool | None,
+) -> None:
+    written = {"out": out, "lse": lse}
+    tensors = {name: written.get(name, t) for name, t in zip(names.split(), read, strict=True)}
+    options = (scale, causal, window, softcap, alibi_sqrt, max_seqlen_q, scores.parsed(custom))
+    routing.attend(checked_call(tensors, *options), decode)
+
+
+library.register("attention", _run, writes=("out", "lse"))
