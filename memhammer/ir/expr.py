@@ -15,6 +15,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import operator
 import weakref
 import zlib
 from collections.abc import Iterable, Mapping
@@ -24,8 +25,11 @@ from typing import Any
 from memhammer.ir import dtypes
 
 _serial = itertools.count()
+_ORDER = operator.attrgetter("rank", "serial")
 _interned: weakref.WeakValueDictionary[Any, Expr] = weakref.WeakValueDictionary()
 _NOTHING: frozenset[Any] = frozenset()
+# Lowering derives the same few formulas for every register of a tile.
+remembered = functools.lru_cache(maxsize=4096)
 
 
 class Expr:
@@ -46,17 +50,17 @@ class Expr:
         self.lo, self.hi = dtypes.limits(dtype)
         self.multiple = 1
         self.serial = next(_serial)
-        self.vars: frozenset[Expr] = _union(arg.vars for arg in args)
-        self.buffers: frozenset[Buffer] = _union(arg.buffers for arg in args)
+        self.vars: frozenset[Expr] = _union([arg.vars for arg in args])
+        self.buffers: frozenset[Buffer] = _union([arg.buffers for arg in args if arg.buffers])
         # A hash of the structure orders terms, so that output is the same in every process.
         label = value.name if isinstance(value, Buffer) else value
-        self.rank: int = hash((_checksum(op), _checksum(label), *(arg.rank for arg in args)))
+        self.rank: int = hash((_checksum(op), _checksum(label), *[arg.rank for arg in args]))
 
     def __add__(self, other: Expr | int) -> Expr:
-        return total([(self, 1), (like(other, self), 1)], self.dtype)
+        return _add(self, like(other, self), 1)
 
     def __sub__(self, other: Expr | int) -> Expr:
-        return total([(self, 1), (like(other, self), -1)], self.dtype)
+        return _add(self, like(other, self), -1)
 
     def __rsub__(self, other: int) -> Expr:
         return like(other, self) - self
@@ -135,7 +139,7 @@ def _union(sets: Iterable[frozenset[Any]]) -> frozenset[Any]:
     return result
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=4096, typed=True)
 def _checksum(label: object) -> int:
     return zlib.crc32(repr(label).encode())
 
@@ -164,7 +168,12 @@ def node(
 def const(value: float, dtype: str = "int32") -> Expr:
     if dtypes.is_float(dtype):
         return node("const", dtype, (), float(value))
-    number = dtypes.wrap(int(value), dtype)
+    return _integer(int(value), dtype)
+
+
+@remembered
+def _integer(value: int, dtype: str) -> Expr:
+    number = dtypes.wrap(value, dtype)
     return node("const", dtype, (), number, (number, number, abs(number)))
 
 
@@ -205,12 +214,14 @@ def span(parts: Mapping[Expr, int], constant: int = 0) -> tuple[int, int]:
 
 
 def from_terms(parts: Mapping[Expr, int], constant: int = 0, dtype: str = "int32") -> Expr:
-    atoms = sorted((a for a, c in parts.items() if c), key=lambda a: (a.rank, a.serial))
+    atoms = sorted([a for a, c in parts.items() if c], key=_ORDER)
     if not atoms:
         return const(constant, dtype)
-    coefficients = tuple(parts[atom] for atom in atoms)
+    coefficients = tuple([parts[atom] for atom in atoms])
     if coefficients == (1,) and not constant:
         return atoms[0]
+    if found := _interned.get(("sum", dtype, tuple(atoms), (coefficients, constant))):
+        return found
     multiple = math.gcd(constant, *(parts[atom] * atom.multiple for atom in atoms))
     facts = (*span(parts, constant), multiple)
     return node("sum", dtype, tuple(atoms), (coefficients, constant), facts)
@@ -232,6 +243,12 @@ def total(weighted: Iterable[tuple[Expr, int]], dtype: str = "int32", constant: 
     return from_terms(parts, constant, dtype)
 
 
+@remembered
+def _add(a: Expr, b: Expr, sign: int) -> Expr:
+    return total([(a, 1), (b, sign)], a.dtype)
+
+
+@remembered
 def _multiply(a: Expr, b: Expr) -> Expr:
     if a.is_const or b.is_const:
         return total([(b, a.value) if a.is_const else (a, b.value)], a.dtype)
@@ -241,7 +258,7 @@ def _multiply(a: Expr, b: Expr) -> Expr:
             products = [(_multiply(atom, one), c) for atom, c in parts.items()]
             return total([*products, (one, constant)], a.dtype)
     corners = [x * y for x in (a.lo, a.hi) for y in (b.lo, b.hi)]
-    factors = tuple(sorted((a, b), key=lambda e: (e.rank, e.serial)))
+    factors = tuple(sorted((a, b), key=_ORDER))
     return node(
         "mul", a.dtype, factors, None, (min(corners), max(corners), a.multiple * b.multiple)
     )
@@ -263,6 +280,7 @@ def split_low_part(
     return dict(parts), constant, 1
 
 
+@remembered
 def _divide(op: str, a: Expr, b: Expr) -> Expr:
     if a.dtype == "int64" and (short := narrowed(a)) and (divisor := narrowed(b)):
         return widened(_divide(op, short, divisor))
@@ -322,6 +340,7 @@ def _remainder(expr: Expr, by: int) -> Expr:
     return low + node("floormod", expr.dtype, (inner, like(by, inner)), None, facts) * common
 
 
+@remembered
 def widened(expr: Expr) -> Expr:
     """An int32 index as int64. Each term widens alone, so that the sum cannot overflow."""
     parts, constant = terms(expr)

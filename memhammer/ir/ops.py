@@ -17,6 +17,7 @@ from memhammer.ir.expr import (
     like,
     narrowed,
     node,
+    remembered,
     span,
     split_low_part,
     terms,
@@ -57,6 +58,7 @@ def binary(op: str, a: Expr, b: Expr | float) -> Expr:
     return node(op, dtype, (a, b))
 
 
+@remembered
 def _index_binary(op: str, a: Expr, b: Expr) -> Expr:
     if op in ("div", "mod") and a.lo >= 0 and b.lo >= 0:
         op = "floor" + op

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterator
 
@@ -61,8 +62,7 @@ def _writers(context: Context, work: Work) -> Expr:
     """Of the threads that hold the same result, the one that stores it."""
     bits = work.map.layout.bits if work.map.layout else ()
     copies = sum(1 << lane for lane, bit in enumerate(bits) if bit is None)
-    first_unit = ops.eq(context.threads.unit, 0) if work.nest.team is Team.FIRST else ops.TRUE
-    return ops.all_of([first_unit, context.threads.zero_in(copies)])
+    return context.threads.zero_in(copies)
 
 
 def _emit_guarded(context: Context, guarded: list[tuple[Expr, Stmt]]) -> None:
@@ -73,6 +73,15 @@ def _emit_guarded(context: Context, guarded: list[tuple[Expr, Stmt]]) -> None:
 
 
 def store_memory(context: Context, work: Work, variant: Variant, evaluator: Evaluator) -> None:
+    store = functools.partial(_store_vectors, context, work, variant, evaluator)
+    first_unit = ops.eq(context.threads.unit, 0) if work.nest.team is Team.FIRST else ops.TRUE
+    if first_unit is ops.TRUE:
+        store()
+    else:
+        context.emitter.emit(If(first_unit, body=context.emitter.branches(store)[0]))
+
+
+def _store_vectors(context: Context, work: Work, variant: Variant, evaluator: Evaluator) -> None:
     write, writers = variant.write, _writers(context, work)
     assert write
     pending: list[tuple[Expr, Stmt]] = []

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from memhammer.arch import CollectiveLoad
 from memhammer.frontend import Nest
 from memhammer.ir import dtypes, ops, sample
-from memhammer.ir.expr import Buffer, Expr, const, total, var
+from memhammer.ir.expr import Buffer, Expr, const, remembered, total, var
 from memhammer.ir.rewrite import substitute
 from memhammer.layout import LaneLayout
 from memhammer.plan.steps import Access, AxisBit, Collective
@@ -21,7 +21,15 @@ InnerDims = Mapping[Buffer, int]
 
 def global_offset(buffer: Buffer, indices: Sequence[Expr]) -> Expr:
     """In elements; int64 unless the whole buffer is known to be smaller than 2 GiB."""
-    strides, step = [], const(1, "int64")
+    strides, dtype = _global_strides(buffer)
+    pairs = zip(indices, strides, strict=True)
+    return total([(ops.cast(i, dtype) * stride, 1) for i, stride in pairs], dtype)
+
+
+@remembered
+def _global_strides(buffer: Buffer) -> tuple[list[Expr], str]:
+    strides: list[Expr] = []
+    step = const(1, "int64")
     for size in reversed(buffer.shape):
         strides.insert(0, step)
         step *= ops.cast(size, "int64")
@@ -30,8 +38,7 @@ def global_offset(buffer: Buffer, indices: Sequence[Expr]) -> Expr:
     last = total(((n * stride, 1) for n, stride in zip(sizes, strides, strict=True)), "int64")
     small = last.is_const and abs(last.value) * dtypes.size(buffer.dtype) < 1 << 31
     dtype = "int32" if small else "int64"
-    pairs = zip(indices, strides, strict=True)
-    return total(((ops.cast(i, dtype) * ops.cast(stride, dtype), 1) for i, stride in pairs), dtype)
+    return [ops.cast(stride, dtype) for stride in strides], dtype
 
 
 def stride_along(element: Expr, axis: Expr, inner: InnerDims) -> int:
