@@ -9,6 +9,7 @@ from memhammer.frontend.grid import find_grid
 from memhammer.frontend.kernel import Kernel, Nest, Phase, Team
 from memhammer.frontend.nests import collect_nests
 from memhammer.frontend.normalize import normalize
+from memhammer.frontend.padding import pad_edges
 from memhammer.frontend.scalars import inline_scalars
 from memhammer.frontend.teams import assign_teams
 from memhammer.frontend.unroll import unroll_register_loops
@@ -19,6 +20,6 @@ __all__ = ["Kernel", "Nest", "Phase", "Team", "read_kernel"]
 
 def read_kernel(function: Function) -> Kernel:
     kernel = find_grid(dataclasses.replace(function, body=inline_scalars(function.body)))
-    body = collect_nests(compact_tiles(kernel))
+    body = pad_edges(collect_nests(compact_tiles(kernel)), kernel)
     body = normalize(unroll_register_loops(body), kernel)
     return assign_teams(dataclasses.replace(kernel, body=body))

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from memhammer.frontend.kernel import Kernel, Phase
+from memhammer.frontend.padding import excess, plainest
 from memhammer.ir import ops
 from memhammer.ir.expr import Buffer, Expr, const, from_terms, terms
 from memhammer.ir.stmt import (
@@ -33,6 +34,7 @@ from memhammer.ir.stmt import (
 )
 
 _LARGE = 1 << 14  # elements past which a buffer is surely no single tile
+_LONGEST_SIDE = 512  # that a tile may grow to
 Path = tuple[Control, ...]
 
 
@@ -109,7 +111,10 @@ def _compact(
     if shape == buffer.shape and all(start.value == 0 for start in corner):
         if all(index.dtype == "int32" for use in uses for index in use.indices):
             return body
-    tile = dataclasses.replace(buffer, shape=shape, strides=())
+    # A dimension that a schedule has cut down to one index, such as the batch, disappears.
+    kept = [d for d, size in enumerate(shape) if size.value > 1] or [0]
+    kept = kept if shape else []
+    tile = dataclasses.replace(buffer, shape=tuple(shape[d] for d in kept), strides=())
     if home:
         marker = home.var
 
@@ -124,8 +129,7 @@ def _compact(
         buffer,
         tile,
         lambda old: tuple(
-            ops.cast(i - ops.cast(start, i.dtype), "int32")
-            for i, start in zip(old, corner, strict=True)
+            ops.cast(old[d] - ops.cast(corner[d], old[d].dtype), "int32") for d in kept
         ),
     )
 
@@ -176,10 +180,18 @@ def _self_contained(loop: For, depth: int, uses: list[_Use], origin: list[Expr])
 def _box(alloc: Alloc, uses: list[_Use], origin: list[Expr]) -> tuple[tuple[Expr, ...], list[Expr]]:
     """The tile's shape, and what to subtract from each index."""
     shape, corner = [], []
-    for size, start, (lo, hi) in zip(
-        alloc.buffer.shape, origin, _ranges(uses, origin), strict=True
+    ranges = _ranges(uses, origin)
+    for dim, (size, start, (lo, hi)) in enumerate(
+        zip(alloc.buffer.shape, origin, ranges, strict=True)
     ):
-        if size.is_const and (start.is_const or hi - lo + 1 > size.value):
+        if (
+            size.is_const
+            and hi - lo >= size.value
+            and _is_split_past_its_end(uses, dim, start, size)
+        ):
+            shape.append(const(hi - lo + 1))
+            corner.append(start + lo)
+        elif size.is_const and (start.is_const or hi - lo + 1 > size.value):
             shape.append(const(size.value))
             corner.append(const(0, "int64"))
         elif hi - lo < 1 << 24:
@@ -189,6 +201,22 @@ def _box(alloc: Alloc, uses: list[_Use], origin: list[Expr]) -> tuple[tuple[Expr
             fix = "split the loops that index it, so that each step needs a tile of constant size"
             raise alloc.site.error(f"its size {size} is not constant", fix, alloc.buffer)
     return tuple(shape), corner
+
+
+def _is_split_past_its_end(uses: list[_Use], dim: int, start: Expr, size: Expr) -> bool:
+    """Whether a schedule's tile is larger than the whole buffer. Matrix instructions need it whole."""
+
+    def is_guarded(use: _Use) -> bool:
+        index = ops.cast(use.indices[dim], "int64")
+        guards = [ops.conjuncts(s.condition) for s in use.path if isinstance(s, If)]
+        inside = plainest(index - size.value)
+        known = (excess(part) for parts in guards for part in parts)
+        return index.hi < size.value or inside in (plainest(e) for e in known if e)
+
+    rests = [ops.cast(use.indices[dim], "int64") - start for use in uses]
+    bounded = all(rest.lo >= 0 and rest.hi < _LONGEST_SIDE and not rest.buffers for rest in rests)
+    staged = any(use.stmt.site.auto_copy for use in uses)
+    return bounded and staged and all(map(is_guarded, uses))
 
 
 def _check_not_passed_between_units(alloc: Alloc, uses: list[_Use]) -> None:

@@ -16,6 +16,7 @@ from memhammer.ir.stmt import (
     Body,
     For,
     If,
+    Jump,
     Let,
     Stmt,
     Store,
@@ -40,10 +41,17 @@ def collect_nests(body: Body) -> Body:
             return [Nest(stmt.buffer, stmt.indices, stmt.value, site=stmt.site)]
         if not isinstance(stmt, For):
             return [stmt]
+        if _runs_once(stmt):
+            return substituted(stmt.body, {stmt.var: const(0, stmt.var.dtype)})
         first, loop = _hoist_first_iteration(stmt)
         return [*first, *(_absorb(loop, grown) or [loop])]
 
     return rewrite(body, change)
+
+
+def _runs_once(loop: For) -> bool:
+    once = loop.extent.is_const and loop.extent.value == 1
+    return once and not any(isinstance(stmt, Jump) for stmt in statements(loop.body))
 
 
 def _guarded(nest: Nest, condition: Expr) -> Nest:

@@ -1,0 +1,162 @@
+"""Questions about how a TensorIR block uses a buffer."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+from tvm.s_tir import Schedule
+from tvm.s_tir.schedule import SBlockRV
+
+
+@dataclass(frozen=True)
+class Use:
+    """One load or store."""
+
+    indices: list[Any]
+    axes: list[Any]  # the block's iteration variables
+    conditional: bool
+    in_loop: bool  # its indices move with a loop inside the block
+
+    @property
+    def is_gather(self) -> bool:
+        return any(_find(index, "TensorLoad") for index in self.indices)
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether neighbouring iterations use neighbouring elements, as in `A[i + r, 7 - k]`."""
+        steps = [tvm.sym.detect_linear_equation(index, self.axes) for index in self.indices]
+        if self.is_gather or not all(steps):
+            return False
+        moves = [[most(tirx.abs(step)) for step in list(row)[:-1]] for row in steps]
+        return all(sum(column) <= 1 for column in zip(*moves, strict=True))
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether each index is one variable."""
+        names = [index for index in self.indices if isinstance(index, tvm.ir.Var)]
+        return len(set(names)) == len(self.indices)
+
+    @property
+    def is_per_iteration(self) -> bool:
+        return not (self.conditional or self.in_loop)
+
+
+def _find(root: Any, kind: str) -> list[Any]:
+    found: list[Any] = []
+    tvm_ffi.structural_walk(root, lambda n: found.append(n) if type(n).__name__ == kind else None)
+    return found
+
+
+def _variables(*roots: Any) -> set[Any]:
+    return {variable for root in roots for variable in _find(root, "Var")}
+
+
+def _branches(body: Any) -> Iterator[Any]:
+    """What is evaluated only under some condition."""
+    for branch in _find(body, "IfThenElse"):
+        yield from (side for side in (branch.then_case, branch.else_case) if side is not None)
+    for call in _find(body, "Call"):
+        if getattr(call.op, "name", "").endswith("if_then_else"):
+            yield from list(call.args)[1:]
+    for choice in _find(body, "Select"):
+        yield from (choice.true_value, choice.false_value)
+    for inner in _find(body, "SBlockRealize"):
+        if not isinstance(inner.predicate, tirx.IntImm):
+            yield inner.block
+
+
+def uses(block: Any, buffer: Any, writes: bool) -> list[Use]:
+    def accesses(root: Any) -> list[Any]:
+        if writes:
+            return [store for store in _find(root, "BufferStore") if store.buffer.same_as(buffer)]
+        return [load for load in _find(root, "TensorLoad") if load.source.same_as(buffer)]
+
+    body = [part for part in (block.init, block.body) if part is not None]
+    guarded = [access for side in _branches(body) for access in accesses(side)]
+    inner = {loop.loop_var for loop in _find(body, "For")}
+    inner |= {axis.var for child in _find(body, "SBlock") for axis in child.iter_vars}
+    return [
+        Use(
+            list(access.indices),
+            [axis.var for axis in block.iter_vars],
+            any(access.same_as(other) for other in guarded),
+            not inner.isdisjoint(_variables(*access.indices)),
+        )
+        for access in accesses(body)
+    ]
+
+
+def axes_of(block: Any, buffer: Any, writes: bool) -> list[int]:
+    """The block's axes that the buffer's indices use, in the order of the buffer's dimensions."""
+    use = uses(block, buffer, writes)[0]
+    ordered = [
+        position
+        for index in use.indices
+        for position, axis in enumerate(use.axes)
+        if axis in _variables(index)
+    ]
+    return list(dict.fromkeys(ordered))
+
+
+def loops_round(sch: Schedule, block: SBlockRV) -> list[Any]:
+    """Outermost first. Unlike `get_loops`, this leaves nothing in the trace."""
+    loops, parent = [], sch.get_sref(block).parent
+    while parent is not None and isinstance(parent.stmt, tirx.For):
+        loops.append(parent.stmt)
+        parent = parent.parent
+    return loops[::-1]
+
+
+def most(extent: Any) -> int:
+    """An upper bound."""
+    analyzer = tvm.sym.Analyzer()
+    return int(analyzer.const_int_bound(analyzer.simplify(extent)).max_value)
+
+
+def elements_written(sch: Schedule, block: SBlockRV, loops: list[Any]) -> int | None:
+    """How many elements these loops let the block write at most, or None under an irregular guard."""
+    node, everything = sch.get(block), loops_round(sch, block)
+    realize = next(r for r in _find(everything[-1], "SBlockRealize") if r.block.same_as(node))
+    ranges = {
+        loop.loop_var: tvm.ir.Range.from_min_extent(loop.min, loop.extent) for loop in everything
+    }
+    pairs = list(zip(node.iter_vars, realize.iter_values, strict=True))
+    owners = [_variables(value) & ranges.keys() for _, value in pairs]
+    for comparison in _conjuncts(realize.predicate):
+        used = _variables(comparison) & ranges.keys()
+        one_axis = not used or any(used <= owner for owner in owners)
+        if not one_axis or type(comparison).__name__ not in ("LT", "LE", "GT", "GE", "IntImm"):
+            return None
+        if _find(comparison, "TensorLoad"):
+            return None
+    spatial = _variables(*(v for axis, v in pairs if axis.iter_type != tirx.IterVar.CommReduce))
+    own = [loop for loop in loops if loop.loop_var in spatial] + _find(node.body, "For")
+    return math.prod(most(loop.extent) for loop in own)
+
+
+def _conjuncts(condition: Any) -> list[Any]:
+    if type(condition).__name__ == "And":
+        return _conjuncts(condition.a) + _conjuncts(condition.b)
+    return [condition]
+
+
+def factors(sch: Schedule, block: SBlockRV) -> tuple[int, int]:
+    """The positions of a product's two factors among the buffers that it reads."""
+    node = sch.get(block)
+    tables = {
+        load.source
+        for region in node.reads
+        for part in region.region
+        for load in _find(part.min, "TensorLoad")
+    }
+    skipped = tables | {region.source for region in node.writes}
+    found = [i for i, region in enumerate(node.reads) if region.source not in skipped]
+    if len(found) != 2:
+        raise ValueError(f"block '{node.name_hint}' must multiply 2 buffers, not {len(found)}")
+    return found[0], found[1]
