@@ -54,6 +54,7 @@ class Call(NamedTuple):
     tensors: Mapping[str, torch.Tensor]  # q, k, v, out; cu_seqlens_q, seqused_k, block_table; ...
     arguments: tuple[Any, ...]  # for the parameters that `programs.operands.Operands` declares
     max_seqlen_q: int | None  # None if the caller did not say
+    max_seqlen_k: int | None  # only a hint: it may be stale when a graph is replayed
     window: int  # 0: none
 
 
@@ -71,6 +72,7 @@ def checked_call(
     softcap: float = 0.0,
     alibi_sqrt: bool = False,
     max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
     custom: scores.Custom = scores.NO_CUSTOM,
 ) -> Call:
     """Check a call. `tensors` holds what is present of these, in this order:
@@ -89,7 +91,13 @@ def checked_call(
     config = _configure((*tensors,), (*kinds,), *options)
     arguments = (*tensors.values(), scale, softcap, window)
     return Call(
-        mh.current_arch(tensors["q"], "q"), config, tensors, arguments, max_seqlen_q, window
+        mh.current_arch(tensors["q"], "q"),
+        config,
+        tensors,
+        arguments,
+        max_seqlen_q,
+        max_seqlen_k,
+        window,
     )
 
 
@@ -109,7 +117,7 @@ def number(name: str, value: Any) -> float:
 
 
 def integer(name: str, value: Any) -> int:
-    if isinstance(value, int | torch.SymInt):
+    if isinstance(value, (int, torch.SymInt)):
         return value  # type: ignore[return-value]
     if not isinstance(value, numbers.Integral):
         raise TypeError(f"'{name}' must be an integer, not {type(value).__name__}")
@@ -117,8 +125,10 @@ def integer(name: str, value: Any) -> int:
 
 
 def flag(name: str, value: Any) -> bool:
-    if value not in (True, False):
-        raise TypeError(f"'{name}' must be True or False, not {value!r}")
+    if type(value) is not bool and (isinstance(value, torch.Tensor) or value not in (0, 1)):
+        raise TypeError(
+            f"'{name}' must be True or False; a {type(value).__name__} is not supported"
+        )
     return bool(value)
 
 

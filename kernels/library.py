@@ -10,11 +10,10 @@ import torch
 _LIBRARY = torch.library.Library("memhammer", "FRAGMENT")  # type: ignore[no-untyped-call]
 
 
-def register(name: str, run: Callable[..., None], writes: tuple[str, ...]) -> None:
-    """Define `torch.ops.memhammer.<name>` from a function that only writes some of its arguments."""
-    schema = torch.library.infer_schema(run, mutates_args=writes)
+def register(name: str, parameters: str, run: Callable[..., None]) -> None:
+    """Define `torch.ops.memhammer.<name>`, which returns nothing and writes into arguments."""
     tags = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_fixed_stride_order)
-    _LIBRARY.define(name + schema, tags=tags)  # type: ignore[no-untyped-call]
+    _LIBRARY.define(f"{name}({parameters}) -> ()", tags=tags)  # type: ignore[no-untyped-call]
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
     torch.library.register_fake(f"memhammer::{name}", lambda *args, **kwargs: None, lib=_LIBRARY)
 

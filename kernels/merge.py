@@ -85,4 +85,6 @@ def _run(
     merge(out.view(-1, size), lse.view(-1), *rows, *(x.contiguous().view(-1) for x in lses))
 
 
-library.register("merge_attention", _run, writes=("out", "lse"))
+library.register(
+    "merge_attention", "Tensor(a!) out, Tensor(b!) lse, Tensor[] outs, Tensor[] lses", _run
+)

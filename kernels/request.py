@@ -24,6 +24,7 @@ class Request(NamedTuple):
     softcap: float
     alibi_sqrt: bool
     max_seqlen_q: int | None
+    max_seqlen_k: int | None
     custom: scores.Custom
 
     def checked(self) -> Call:
@@ -75,28 +76,22 @@ def make_request(
         float(softcap or 0),
         False,
         None if max_seqlen_q is None else integer("max_seqlen_q", max_seqlen_q),
+        None if batch else operands["k"].shape[2],
         custom,
     )
 
 
-def _run(
-    out: torch.Tensor,
-    lse: torch.Tensor | None,
-    read: Sequence[torch.Tensor | None],
-    names: str,
-    scale: float,
-    causal: bool,
-    window: int,
-    softcap: float,
-    alibi_sqrt: bool,
-    max_seqlen_q: int | None,
-    custom: str,
-    decode: bool | None,
-) -> None:
+def _run(out: Any, lse: Any, read: Sequence[Any], names: str, *options: Any) -> None:
+    *plain, custom, decode = options
     written = {"out": out, "lse": lse}
     tensors = {name: written.get(name, t) for name, t in zip(names.split(), read, strict=True)}
-    options = (scale, causal, window, softcap, alibi_sqrt, max_seqlen_q, scores.parsed(custom))
-    routing.attend(checked_call(tensors, *options), decode)
+    routing.attend(checked_call(tensors, *plain, custom=scores.parsed(custom)), decode)  # type: ignore[misc]
 
 
-library.register("attention", _run, writes=("out", "lse"))
+library.register(
+    "attention",
+    "Tensor(a!) out, Tensor(b!)? lse, Tensor?[] read, str names, float scale, bool causal, "
+    "int window, float softcap, bool alibi_sqrt, SymInt? max_seqlen_q, SymInt? max_seqlen_k, "
+    "str custom, bool? decode",
+    _run,
+)

@@ -2,15 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, NoReturn
+import enum
+import inspect
+import re
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 
 from memhammer.kernels import library, routing
-from memhammer.kernels.call import checked_call, flag, integer, number, present
+from memhammer.kernels.call import Call, checked_call, flag, integer, number
 
 _NOT_QUANTIZED, _FP8_PER_TENSOR = 0, 1  # of vLLM's KVQuantMode
+_TENSORS = ("q", "k", "v", "out", "cu_seqlens_q", "seqused_k", "block_table")
+_OPERATOR = (
+    "Tensor q, Tensor k, Tensor v, Tensor(a!) out, Tensor cu_seqlens_q, SymInt max_seqlen_q, "
+    "Tensor seqused_k, SymInt max_seqlen_k, float softmax_scale, bool causal, int[] window_size, "
+    "Tensor block_table, float? softcap, Tensor? q_descale, Tensor? k_descale, Tensor? v_descale, "
+    "Tensor? alibi_slopes=None, Tensor? qq_bias=None, Tensor? sinks=None, "
+    "bool use_alibi_sqrt=False, int kv_quant_mode=0, bool? decode=None"
+)
 
 
 def unified_attention(
@@ -55,89 +66,72 @@ def unified_attention(
 ) -> None:
     """Attention over a paged cache, with vLLM's arguments. Writes `out`.
 
-    `max_seqlen_k`, `q_descale` (which only an fp8 query uses) and the hints for vLLM's own launch
-    change nothing. `decode` forces the decode kernel on or off.
+    The hints for vLLM's own launch change nothing, nor does `q_descale`, which is for fp8 queries.
+    `decode` forces the decode kernel on or off.
     """
-    if not isinstance(window_size, tuple | list) or len(window_size) != 2:
-        raise TypeError(f"'window_size' must be a pair of integers, not {window_size!r}")
-    left = integer("window_size", window_size[0])
-    mode = integer("kv_quant_mode", getattr(kv_quant_mode, "value", kv_quant_mode))
-    if mode not in (_NOT_QUANTIZED, _FP8_PER_TENSOR):
-        _refuse(f"kv_quant_mode={mode}, with a k_scale_cache and v_scale_cache,")
-    if k_scale_cache is not None or v_scale_cache is not None:
-        _refuse("'k_scale_cache'" if k_scale_cache is not None else "'v_scale_cache'")
-    if output_scale is not None:
-        _refuse("'output_scale'")
-    if mm_prefix_range is not None:
-        _refuse("'mm_prefix_range'")
-    if rswa_prefix_lens is not None and rswa_window is not None:
-        _refuse("'rswa_window' with 'rswa_prefix_lens'")
-    if left >= 0 and integer("chunk_lookback", chunk_lookback) >= 0:
-        _refuse("'chunk_lookback'")
-    if isinstance(causal, torch.Tensor):
-        _refuse("a tensor for 'causal'")
+    given = locals()
+    if not library.is_traced(q):
+        routing.attend(_checked(given), decode)
+        return
+    window, mode = _window_and_mode(given)
+    given = given | {"window_size": (window - 1, 0), "kv_quant_mode": mode, "q_descale": None}
     if mode == _NOT_QUANTIZED:
-        k_descale = v_descale = None
-    elif k_descale is None or v_descale is None:
-        raise ValueError("kv_quant_mode=1 needs both 'k_descale' and 'v_descale'")
-    run = torch.ops.memhammer.unified_attention if library.is_traced(q) else _run
-    run(
-        *(
-            q,
-            k,
-            v,
-            out,
-            cu_seqlens_q,
-            max_seqlen_q,
-            seqused_k,
-            0,
-            softmax_scale,
-            flag("causal", causal),
-        ),
-        *((left, 0), block_table, softcap or 0.0, None, k_descale, v_descale),
-        *(alibi_slopes, qq_bias, sinks, bool(use_alibi_sqrt), mode, decode),
+        given["k_descale"] = given["v_descale"] = None
+    torch.ops.memhammer.unified_attention(*[given[name] for name in _OPERATOR_NAMES])
+
+
+def checked(*args: Any, **kwargs: Any) -> Call:
+    """The checked call for the arguments of `unified_attention`, without a launch."""
+    return _checked(_DEFAULTS | _SIGNATURE.bind(*args, **kwargs).arguments)
+
+
+def _checked(given: Mapping[str, Any]) -> Call:
+    window, mode = _window_and_mode(given)
+    tensors = {name: given[name] for name in _TENSORS}
+    for name in ("alibi_slopes", "qq_bias", "sinks"):
+        if given[name] is not None:
+            tensors[name] = given[name]
+    if mode == _FP8_PER_TENSOR:
+        tensors["k_descale"], tensors["v_descale"] = given["k_descale"], given["v_descale"]
+    return checked_call(
+        tensors,
+        number("softmax_scale", given["softmax_scale"]),
+        flag("causal", given["causal"]),
+        window,
+        number("softcap", given["softcap"] or 0.0),
+        flag("use_alibi_sqrt", given["use_alibi_sqrt"]),
+        integer("max_seqlen_q", given["max_seqlen_q"]),
+        integer("max_seqlen_k", given["max_seqlen_k"]),
     )
 
 
-def _refuse(option: str) -> NoReturn:
-    raise ValueError(f"{option} is not supported")
+def _window_and_mode(given: Mapping[str, Any]) -> tuple[int, int]:
+    """Refuses the options that would change the result in ways that we lack."""
+    pair, mode = given["window_size"], given["kv_quant_mode"]
+    if not isinstance(pair, tuple | list) or len(pair) != 2:
+        raise TypeError(f"'window_size' must be a pair of integers, not {pair!r}")
+    window = max(integer("window_size", pair[0]) + 1, 0)
+    mode = integer("kv_quant_mode", mode.value if isinstance(mode, enum.Enum) else mode)
+    if mode not in (_NOT_QUANTIZED, _FP8_PER_TENSOR):
+        raise ValueError(
+            f"'kv_quant_mode' {mode} is not supported, nor are 'k_scale_cache' and 'v_scale_cache'"
+        )
+    for name in ("output_scale", "mm_prefix_range", "k_scale_cache", "v_scale_cache"):
+        if given[name] is not None:
+            raise ValueError(f"'{name}' is not supported")
+    if given["rswa_prefix_lens"] is not None and given["rswa_window"] is not None:
+        raise ValueError("'rswa_window' and 'rswa_prefix_lens' are not supported")
+    if window and integer("chunk_lookback", given["chunk_lookback"]) >= 0:
+        raise ValueError("'chunk_lookback' is not supported")
+    return window, mode
 
 
-def _run(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    out: torch.Tensor,
-    cu_seqlens_q: torch.Tensor,
-    max_seqlen_q: int,
-    seqused_k: torch.Tensor,
-    max_seqlen_k: int,
-    softmax_scale: float,
-    causal: bool,
-    window_size: Sequence[int],
-    block_table: torch.Tensor,
-    softcap: float,
-    q_descale: torch.Tensor | None,
-    k_descale: torch.Tensor | None,
-    v_descale: torch.Tensor | None,
-    alibi_slopes: torch.Tensor | None = None,
-    qq_bias: torch.Tensor | None = None,
-    sinks: torch.Tensor | None = None,
-    use_alibi_sqrt: bool = False,
-    kv_quant_mode: int = _NOT_QUANTIZED,
-    decode: bool | None = None,
-) -> None:
-    tensors = {"q": q, "k": k, "v": v, "out": out, "cu_seqlens_q": cu_seqlens_q}
-    tensors["seqused_k"], tensors["block_table"] = seqused_k, block_table
-    tensors |= present(alibi_slopes=alibi_slopes, qq_bias=qq_bias, sinks=sinks)
-    if kv_quant_mode == _FP8_PER_TENSOR:
-        tensors |= present(k_descale=k_descale, v_descale=v_descale)
-    elif kv_quant_mode != _NOT_QUANTIZED:
-        _refuse(f"kv_quant_mode={kv_quant_mode}")
-    scale, softcap = number("softmax_scale", softmax_scale), number("softcap", softcap)
-    window, longest = max(window_size[0] + 1, 0), integer("max_seqlen_q", max_seqlen_q)
-    call = checked_call(tensors, scale, causal, window, softcap, use_alibi_sqrt, longest)
-    routing.attend(call, decode)
+def _run(*args: Any) -> None:
+    given = _DEFAULTS | dict(zip(_OPERATOR_NAMES, args, strict=False))
+    routing.attend(_checked(given), given["decode"])
 
 
-library.register("unified_attention", _run, writes=("out",))
+_SIGNATURE = inspect.signature(unified_attention)
+_DEFAULTS = {name: parameter.default for name, parameter in _SIGNATURE.parameters.items()}
+_OPERATOR_NAMES = tuple(re.findall(r"\w+(?=[,=])", _OPERATOR))
+library.register("unified_attention", _OPERATOR, _run)

@@ -215,20 +215,23 @@ class Operands:
     def _logit(self, top: Expr) -> Expr:
         return top * self._inputs["scale"] if self.config.plain else top
 
-    def normalizer(self, top: Expr, total: Expr, head: Expr) -> Expr:
-        """What turns a row's weighted sum of values into its output. It counts the sink."""
+    def normalizer(self, top: Expr, total: Expr, head: Expr, sink: Expr = True) -> Expr:
+        """What turns a row's weighted sum of values into its output. It counts the sink, if `sink`."""
         whole = total
         if "sinks" in self._tables:
-            whole = total + T.exp(self._read("sinks", [head], "float32") - self._logit(top))
+            whole = total + T.exp(self._sink(head, sink) - self._logit(top))
         return T.if_then_else(total > 0, self._scalar("v_descale") / whole, T.float32(0))
 
-    def log_sum_exp(self, top: Expr, total: Expr, head: Expr) -> Expr:
+    def log_sum_exp(self, top: Expr, total: Expr, head: Expr, sink: Expr = True) -> Expr:
         keys = self._logit(top) + T.log(total)
         if "sinks" not in self._tables:
             return keys
-        sink = self._read("sinks", [head], "float32")
+        sink = self._sink(head, sink)
         most = T.max(T.max(keys, sink), T.min_value("float32"))
         return most + T.log(T.exp(keys - most) + T.exp(sink - most))
+
+    def _sink(self, head: Expr, counts: Expr) -> Expr:
+        return T.if_then_else(counts, self._read("sinks", [head], "float32"), T.float32("-inf"))
 
     def _scalar(self, name: str) -> Expr:
         if name not in self._tables:
