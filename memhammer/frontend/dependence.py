@@ -50,18 +50,49 @@ def _without(value: Expr, target: Expr, op: str) -> Expr | None:
 def keeps_apart(index: Expr, nests: Sequence[Nest], buffer: Buffer) -> bool:
     """Whether an element of `buffer` that is written for one value of `index` is used for no other."""
     accesses = [(nest, *use) for nest in nests for use in indices_used(nest, buffer)]
+    accesses = list({(nest, where): (nest, where, w) for nest, where, w in accesses}.values())
     if any(_strides_apart(index, accesses, dim) for dim in range(len(buffer.shape))):
         return True
     exprs = [expr for _, where, _ in accesses for expr in where]
-    factors = {x for e in walk(*exprs) if e.op == "mul" for x in e.vars if x.extent > 1 << 24}
-    # A table or a run-time stride could repeat an element. auto_copy is the promise that it doesn't.
-    uncertain = factors or any(e.op == "load" and index in e.vars for e in walk(*exprs))
-    if uncertain and not all(nest.site.auto_copy for nest, *_ in accesses):
+    moving = frozenset([index, *(axis for nest in nests for axis in nest.axes)])
+    if any(buffer in expr.buffers for expr in exprs):
         return False
+    # Only dimensions that all accesses shift by the same unknown amount can tell them apart.
+    dims = [
+        dim
+        for dim in range(len(buffer.shape))
+        if len({_unknown_terms(where[dim], moving) for _, where, _ in accesses}) == 1
+    ]
+    promised = all(nest.site.auto_copy for nest, *_ in accesses)
+    dims = [d for d in dims if all(_is_predictable(a[1][d], moving, promised) for a in accesses)]
+    accesses = [(nest, tuple(where[d] for d in dims), writes) for nest, where, writes in accesses]
     if sum(nest.points for nest, *_ in accesses) * index.extent > MOST_POINTS:
         return False
-    free = {v for expr in exprs for v in expr.vars} - {index} - {a for n in nests for a in n.axes}
-    return all(_apart(index, accesses, factors, seed) for seed in ((0, 3, 4099) if free else (0,)))
+    factors = {x for e in walk(*exprs) if e.op == "mul" for x in e.vars if x.extent > 1 << 24}
+    inner = {v for e in walk(*exprs) if e.op != "sum" and e.vars & moving for v in e.vars}
+    seeds = (0, 3, 4099) if inner - moving else (0,)
+    return all(_apart(index, accesses, factors, seed) for seed in seeds)
+
+
+def _unknown_terms(index: Expr, moving: frozenset[Expr]) -> frozenset[tuple[Expr, int]]:
+    parts = terms(ops.cast(index, "int64"))[0].items()
+    return frozenset((atom, c) for atom, c in parts if atom.buffers or not atom.vars <= moving)
+
+
+def _is_predictable(index: Expr, moving: frozenset[Expr], promised: bool) -> bool:
+    """Whether samples show if the index repeats.
+
+    A table or a run-time stride could repeat an element. auto_copy is the promise that it doesn't.
+    """
+    if index.vars.isdisjoint(moving) or (index.vars <= moving and sample.is_exact(index)):
+        return True
+    if index.op in ("load", "mul"):
+        return promised and all(_is_predictable(arg, moving, promised) for arg in index.args)
+    digits = index.op in ("floordiv", "floormod") and (promised or index.args[1].is_const)
+    whole = index.op == "cast" and not dtypes.is_float(index.args[0].dtype)
+    if index.op == "sum" or digits or (whole and index.dtype in dtypes.INDEX_TYPES):
+        return all(_is_predictable(arg, moving, promised) for arg in index.args)
+    return False
 
 
 def _strides_apart(index: Expr, accesses: list[_Access], dim: int) -> bool:

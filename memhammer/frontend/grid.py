@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from memhammer.frontend.kernel import Kernel, Phase
 from memhammer.ir import ops
-from memhammer.ir.expr import Expr, var
+from memhammer.ir.expr import Expr, const, var
 from memhammer.ir.stmt import (
     Alloc,
     Body,
@@ -41,7 +41,7 @@ def find_grid(function: Function) -> Kernel:
                 raise loop.site.error(cause, "make it a positive constant")
             extents[loop.thread] = max(extents.get(loop.thread, 1), loop.extent.value)
     units = {t: var("t" + t[-1], "int32", 0, extents[t] - 1) for t in UNIT_AXES if t in extents}
-    return Kernel(function, grid, units, _bind_units(body, units, last=True))
+    return Kernel(function, grid, units, _bind_units(body, units))
 
 
 def _is_grid(stmt: Stmt) -> bool:
@@ -73,25 +73,41 @@ def _lift_grid(body: Body, grid: dict[str, tuple[Expr, Expr]]) -> Body:
         cause = f"the extent of {last.thread} depends on another blockIdx"
         raise last.site.error(cause, "use the largest extent and a guard")
     grid[last.thread] = last.var, last.extent
-    return (*before, *_lift_grid(_leave(last.body, last, allowed=True), grid))
+    return (*before, *_lift_grid(_leave(last.body, last, "exit"), grid))
 
 
-def _leave(body: Body, loop: For, allowed: bool) -> Body:
-    """Turn `continue` in a bound loop into an exit."""
+def _leave(body: Body, loop: For, kind: str) -> Body:
+    """Give the jumps that end an iteration of a bound loop this kind."""
 
     def change(stmt: Stmt) -> Stmt:
-        if isinstance(stmt, Jump) and stmt.kind != "exit":
-            if stmt.kind == "break" or not allowed:
-                cause = (
-                    f"'{stmt.kind}' cannot leave this {loop.thread} loop, which runs in parallel"
-                )
-                raise stmt.site.error(cause, "put the rest of the loop under an 'if'")
-            return dataclasses.replace(stmt, kind="exit")
-        return (
-            stmt if isinstance(stmt, For | While) else with_bodies(stmt, lambda b: map(change, b))
-        )
+        if isinstance(stmt, Jump) and stmt.kind == "break":
+            cause = f"'break' cannot leave this {loop.thread} loop, which runs in parallel"
+            raise stmt.site.error(cause, "use 'continue', or put the rest under an 'if'")
+        if isinstance(stmt, Jump) and stmt.kind == "continue":
+            return dataclasses.replace(stmt, kind=kind)
+        is_loop = isinstance(stmt, For | While)
+        return stmt if is_loop else with_bodies(stmt, lambda inner: map(change, inner))
 
     return tuple(map(change, body))
+
+
+def _continues(stmt: Stmt) -> bool:
+    if isinstance(stmt, If):
+        return any(map(_continues, (*stmt.body, *stmt.otherwise)))
+    return isinstance(stmt, Jump) and stmt.kind == "continue"
+
+
+def _without_continue(body: Body) -> Body:
+    """A unit that skips the rest of its loop must still reach the barriers after it."""
+    position = next((i for i, stmt in enumerate(body) if _continues(stmt)), len(body))
+    before, (first, *rest) = body[:position], body[position:] or [None]
+    if not isinstance(first, If):
+        return before
+    if not first.otherwise and isinstance(first.body[-1], Jump):
+        skipping, staying = _without_continue(first.body), _without_continue(tuple(rest))
+        return (*before, If(ops.negate(first.condition), skipping, body=staying, site=first.site))
+    once = For(var("once", "int32", 0, 0), const(1), body=body[position:], site=first.site)
+    return (*before, once)
 
 
 def _drop_idle_lanes(stmt: Stmt) -> Body:
@@ -139,23 +155,22 @@ def _as_plain_loop(stmt: Stmt) -> Body:
     return (stmt,)
 
 
-def _bind_units(body: Body, units: dict[str, Expr], last: bool) -> Body:
+def _bind_units(body: Body, units: dict[str, Expr]) -> Body:
     result: list[Stmt] = []
     for stmt in body:
-        final = last and stmt is body[-1]
         if isinstance(stmt, For) and _is_unit(stmt):
-            result += _phase(_nested(stmt), units, final)
+            result += _phase(_nested(stmt), units)
         else:
-            final = final and isinstance(stmt, If)
-            result += _as_plain_loop(with_bodies(stmt, lambda b, f=final: _bind_units(b, units, f)))  # type: ignore[misc]
+            result += _as_plain_loop(with_bodies(stmt, lambda inner: _bind_units(inner, units)))
     return tuple(result)
 
 
-def _phase(loops: list[For], units: dict[str, Expr], last: bool) -> Body:
+def _phase(loops: list[For], units: dict[str, Expr]) -> Body:
     between = [stmt for loop in loops[:-1] for stmt in loop.body[:-1]]
     lets = [stmt for stmt in between if isinstance(stmt, Let)]
-    body = rewrite([*lets, *_leave(loops[-1].body, loops[-1], last)], _as_plain_loop)
-    body = substituted(body, {loop.var: units[loop.thread] for loop in loops})
+    body = _without_continue(_leave(loops[-1].body, loops[-1], "continue"))
+    indices = {loop.var: ops.cast(units[loop.thread], loop.var.dtype) for loop in loops}
+    body = substituted(rewrite([*lets, *body], _as_plain_loop), indices)
     extents = {loop.thread: loop.extent.value for loop in loops}
     takes_part = ops.all_of(ops.lt(unit, extents.get(tag, 1)) for tag, unit in units.items())
     if takes_part is not ops.TRUE:

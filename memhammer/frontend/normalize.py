@@ -66,8 +66,11 @@ def _fused(nest: Nest) -> Nest:
     return nest
 
 
-def _split(nest: Nest, accesses: Sequence[Expr]) -> Nest:
-    """Undo fusions: an axis that these accesses take apart with // and % becomes two."""
+def _split(nest: Nest, accesses: Sequence[Expr], ragged: bool = False) -> Nest:
+    """Undo fusions: an axis that these accesses take apart with // and % becomes two.
+
+    With `ragged`, also where that needs a guard.
+    """
     for part in walk(*accesses):
         if (
             part.op in ("floordiv", "floormod")
@@ -75,12 +78,15 @@ def _split(nest: Nest, accesses: Sequence[Expr]) -> Nest:
             and part.args[1].is_const
         ):
             axis, size = part.args[0], part.args[1].value
-            if 1 < size < axis.extent and axis.extent % size == 0 and axis.lo == 0:
-                outer = var(f"{axis.value}_outer", "int32", 0, axis.extent // size - 1)
+            if 1 < size < axis.extent and (ragged or axis.extent % size == 0) and axis.lo == 0:
+                outer = var(f"{axis.value}_outer", "int32", 0, axis.hi // size)
                 inner = var(axis.value, "int32", 0, size - 1)
                 values = {axis: outer * size + inner}
                 axes = [new for a in nest.axes for new in ((outer, inner) if a is axis else (a,))]
-                return _split(reaxed(nest, values, axes), [substitute(a, values) for a in accesses])
+                parted = reaxed(nest, values, axes)
+                guard = ops.all_of([ops.le(values[axis], axis.hi), parted.guard])
+                parted = dataclasses.replace(parted, guard=guard)
+                return _split(parted, [substitute(a, values) for a in accesses], ragged)
     return nest
 
 
@@ -126,7 +132,7 @@ def _with_plain_target(nest: Nest) -> Iterator[Stmt]:
             return
     if not nest.buffer.in_registers:
         yield _under_branch(nest if nest.tiles() else _split(nest, [nest.target, *nest.sources]))
-    elif inverted := _over_coordinates(_split(nest, [nest.target])):
+    elif inverted := _over_coordinates(_split(nest, [nest.target], ragged=True)):
         yield _under_branch(inverted)
     else:
         yield _in_order(nest)

@@ -31,8 +31,11 @@ from memhammer.ir.stmt import (
 class _Clash(Exception):
     """Waves of one phase meet in a buffer."""
 
-    def __init__(self, phase: Phase, buffer: Buffer, found: list[Footprint]) -> None:
-        self.phase, self.buffer, self.found = phase, buffer, found
+    def __init__(
+        self, phase: Phase, buffer: Buffer, found: list[Footprint], private: bool = False
+    ) -> None:
+        """`private` says that a copy of the buffer for each wave would keep them apart."""
+        self.phase, self.buffer, self.found, self.private = phase, buffer, found, private
 
 
 def assign_teams(kernel: Kernel) -> Kernel:
@@ -89,21 +92,27 @@ class _Teams:
             if not fresh and buffer in buffers_read(*inner):
                 _check_repeatable(footprints(phase.body, buffer, [], variance), buffer)
             return False
-        found = footprints(phase.body, buffer, self.units, variance)
-        private = [access for access in found if not (access.writes and access.stmt in common)]
-        if not _meet(private):
-            if (
-                len(private) == len(found)
-                or _only_in(phase, buffer, self.kernel)
-                or not _meet(found)
-            ):
-                return True
+        confined = _only_in(phase, buffer, self.kernel)
+
+        def apart(found: list[Footprint]) -> bool:
+            return not _meet([f for f in found if not (confined and f.writes and f.stmt in common)])
+
+        if apart(found := footprints(phase.body, buffer, self.units, variance)):
+            return True
+        sure = footprints(phase.body, buffer, self.units, variance, sure=True)
         writers = [access for access in found if access.writes]
         in_step = not any(variance.control[access.stmt] for access in found)
         can_wait = in_step or len(found) == 1  # a barrier needs all waves
         if len(writers) == 1 and can_wait and _same_values(writers[0]) and _reads_own_writes(found):
             return False
-        raise _Clash(phase, buffer, found)
+        if confined and (_reads_own_writes(found) or _reads_own_writes(sure)):
+            raise _Clash(phase, buffer, sure, private=True)
+        if apart(sure):
+            return True  # only run-time values could bring them together; the simulator checks that
+        writers = [access for access in sure if access.writes]
+        if len(writers) == 1 and can_wait and _same_values(writers[0]) and _reads_own_writes(sure):
+            return False
+        raise _Clash(phase, buffer, sure)
 
 
 def _meet(found: list[Footprint]) -> bool:
@@ -123,12 +132,12 @@ def _same_values(write: Footprint) -> bool:
 
 def _reads_own_writes(found: list[Footprint]) -> bool:
     """Whether each wave has itself written all that it reads of what any wave writes."""
-    changed = np.concatenate([access.element for access in found if access.writes])
     own = np.empty(0, np.int64)
+    changed = np.concatenate([own, *(access.element for access in found if access.writes)])
     for access in found:
         keys = sample.fingerprint([access.element, access.unit])
         if access.writes:
-            own = np.union1d(own, keys)
+            own = np.concatenate([own, keys])
         elif not np.isin(keys[np.isin(access.element, changed)], own).all():
             return False
     return True
@@ -152,7 +161,7 @@ def _only_in(phase: Phase, buffer: Buffer, kernel: Kernel) -> bool:
 
 def _resolve(clash: _Clash, kernel: Kernel) -> Body:
     phase, buffer = clash.phase, clash.buffer
-    if _only_in(phase, buffer, kernel) and _reads_own_writes(clash.found):
+    if clash.private:
         units = tuple(kernel.units.values())
         shape = (*(const(unit.extent) for unit in units), *buffer.shape)
         tiles = dataclasses.replace(buffer, shape=shape)

@@ -131,7 +131,7 @@ def _compare(op: str, a: Expr, b: Expr) -> Expr:
 
 def _equal(a: Expr, b: Expr, parts: dict[Expr, int], constant: int) -> Expr:
     lo, hi = span(parts, constant)
-    if not parts or lo > 0 or hi < 0:
+    if lo == hi or lo > 0 or hi < 0:
         return const(lo == hi == 0, "bool")
     if constant % math.gcd(*(c * atom.multiple for atom, c in parts.items())):
         return FALSE

@@ -13,10 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from memhammer.ir import dtypes, ops
-from memhammer.ir.expr import Expr
+from memhammer.ir.expr import Expr, remembered
 from memhammer.ir.rewrite import walk
 
 Points = NDArray[np.int64]
+_EXACT_TYPES = frozenset(("bool", *dtypes.INDEX_TYPES))
 
 
 def grid(variables: Sequence[Expr], most: int | None = None) -> dict[Expr, Points]:
@@ -62,22 +63,50 @@ def evaluate(
     return done[expr]
 
 
+def summarize(
+    expr: Expr, values: Mapping[Expr, Points], load: Callable[[Expr, list[Points]], Points]
+) -> Points:
+    """Numbers that are equal only where the expression is, whatever the data and other variables."""
+    done: dict[Expr, Points] = {}
+    known: set[Expr] = set()
+    with np.errstate(all="ignore"):
+        for part in walk(expr):
+            args = [done[arg] for arg in part.args]
+            if part.op == "var":
+                done[part] = values[part] if part in values else fingerprint([part.serial])
+            elif part.op == "load":
+                done[part] = load(part, args)
+            elif known.issuperset(part.args[: 1 if part.op == "select" else None]):
+                done[part] = _apply(part, args).astype(np.int64)
+            else:
+                done[part] = _apply(part, args) if part.op == "sum" else _opaque(part, args)
+            if part in values or (
+                part.op != "var" and _is_arithmetic(part) and known.issuperset(part.args)
+            ):
+                known.add(part)
+    return done[expr]
+
+
+@remembered
 def is_exact(expr: Expr) -> bool:
     """Whether evaluation gives the true value and no fingerprint."""
     return all(part.op == "var" or _is_arithmetic(part) for part in walk(expr))
 
 
 def _is_arithmetic(part: Expr) -> bool:
-    typed = all(e.dtype in ("bool", *dtypes.INDEX_TYPES) for e in (part, *part.args))
+    typed = part.dtype in _EXACT_TYPES and all(arg.dtype in _EXACT_TYPES for arg in part.args)
     return typed and part.op not in ("load", "call", "reinterpret", "extract", "div", "mod")
+
+
+def _opaque(part: Expr, args: list[Points]) -> Points:
+    return fingerprint([zlib.crc32(f"{part.value}{part.op}".encode()), *args])
 
 
 def _apply(part: Expr, args: list[Points]) -> Points:
     if part.op == "select":
         return np.where(args[0] != 0, args[1], args[2])
     if not _is_arithmetic(part):
-        name = part.value.name if part.op == "load" else part.value
-        return fingerprint([zlib.crc32(f"{name}{part.op}".encode()), *args])
+        return _opaque(part, args)
     match part.op:
         case "const":
             return np.array([part.value])

@@ -115,8 +115,9 @@ class Barriers:
             name, buffer = self._needed(state, touches)
             if isinstance(stmt, Sync) and stmt.name == intrinsics.COPY_WAIT:
                 name = None  # the data was cleared for its slot when it was issued
-            if name is None and isinstance(stmt, Control) and not isinstance(stmt, Phase):
-                stmt, name, buffer = self._solved(stmt, state | touches, scope)
+            if name is None and isinstance(stmt, Control):
+                if not isinstance(stmt, Phase) or any(map(_leaves, statements([stmt]))):
+                    stmt, name, buffer = self._solved(stmt, state | touches, scope)
             self._check_all_arrive(stmt, name, buffer, scope)
             if name:
                 result.append(Sync(name, site=stmt.site))

@@ -10,12 +10,13 @@ from memhammer.arch import CollectiveLoad
 from memhammer.frontend import Nest
 from memhammer.ir import dtypes, ops, sample
 from memhammer.ir.expr import Buffer, Expr, const, remembered, total, var
-from memhammer.ir.rewrite import substitute
+from memhammer.ir.rewrite import loads, substitute
 from memhammer.layout import LaneLayout
 from memhammer.plan.steps import Access, AxisBit, Collective
 from memhammer.plan.threads import Batch, ThreadMap, Threads
 
 WIDEST = 16  # bytes
+_FAR = 1 << 40  # the stride of an axis that steps through a table
 InnerDims = Mapping[Buffer, int]
 
 
@@ -48,16 +49,19 @@ def stride_along(element: Expr, axis: Expr, inner: InnerDims) -> int:
     def unknown(variable: Expr) -> int:
         return 1 << 20 if variable.hi > 1 << 24 else variable.lo
 
+    if axis not in element.vars or axis.extent == 1:
+        return 0
+    entries = (sample.evaluate(entry, steps, unknown) for entry in loads(*element.args))
+    if any(entry[0] != entry[-1] for entry in entries):
+        return _FAR
     if buffer.scope == "global":
         offsets = sample.evaluate(global_offset(buffer, element.args), steps, unknown)
     else:
         dims = sorted(range(len(element.args)), key=lambda dim: dim != inner.get(buffer))
         weights = [1, *(1 << 10 + len(dims) - dim for dim in dims[1:])]
-        offsets = sample.evaluate(
-            total(zip((element.args[d] for d in dims), weights)), steps, unknown
-        )
-    moves = axis in element.vars and axis.extent > 1
-    return max(abs(int(offsets[-1]) - int(offsets[0])), 1) if moves else 0
+        pairs = zip((element.args[d] for d in dims), weights, strict=False)
+        offsets = sample.evaluate(total(pairs), steps, unknown)
+    return max(abs(int(offsets[-1]) - int(offsets[0])), 1)
 
 
 def fastest_axis(element: Expr, axes: Sequence[Expr], inner: InnerDims) -> Expr | None:

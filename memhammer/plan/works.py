@@ -104,10 +104,10 @@ class Dealer:
                 [Digit(a, a.extent, 1) for a in reversed(nest.axes)], runs, nest.team, self.threads
             )
         size = self.threads.members(nest.team)[1]
+        main, lead, runs[sides[0][1]] = sides[0]
         order = sorted(
-            nest.axes, key=lambda a: vectors.stride_along(sides[0][0], a, self.inner) or math.inf
+            reversed(nest.axes), key=lambda a: vectors.stride_along(main, a, self.inner) or math.inf
         )
-        lead, runs[order[0]] = order[0], sides[0][2]
         turned = next((side for side in sides if side[1] is not lead), None)
         if turned is None:
             runs[lead] = max(

@@ -10,7 +10,7 @@ from tests.generated.writer import DTYPES, Index, Writer, fused
 
 FRAGMENTS = ("wmma.matrix_a", "wmma.matrix_b", "wmma.accumulator")
 _SIZES = (1, 2, 3, 4, 5, 7, 8, 8, 12, 16, 16, 16, 17, 24, 32, 32, 33, 48, 64)
-_POINTS = 2048  # in the tiles of all units together, which keeps a program quick and within LDS
+_POINTS = (256,) * 4 + (1024,) * 2 + (2048,)  # in the tiles of all units together, which keeps a program quick and within LDS
 
 
 def generate(seed):
@@ -25,7 +25,7 @@ class _Generator:
         else:
             self.axes = {"z": 2, "y": 2} if w.chance(0.05) else {"y": w.pick(1, 2, 4, *range(1, 9))}
         self.unit = fused(*(Index(f"t{axis}", n) for axis, n in self.axes.items()))
-        self.groups, self.loops = [], []
+        self.groups, self.loops, self.points = [], [], w.pick(*_POINTS)
         self.tiles = []  # that are set, and that this unit may change
         self.passed = []  # from earlier loops over the units; any unit may read any part
         self.allocations = []  # for each open block: where its allocations go, and how deep
@@ -44,11 +44,11 @@ class _Generator:
                 with w.under(f"if {self.groups[0]} == {w.scalar(1)}"):
                     w.line("continue")
             stack.enter_context(self.block())
-            phases = w.pick(1, 1, 1, 1, 2, 2, 3)
+            phases = w.pick(*[1] * 16, 2, 2, 2, 3)
             if phases > 1 and w.chance(0.3):
                 stack.enter_context(self.loop("for"))
             for phase in range(phases):
-                self.phase(w.pick(1, 1, 2, 2, 3) if phases == 1 else 1, phase == phases - 1)
+                self.phase(w.pick(0, 1, 1, 1, 1, 2) if phases == 1 else w.pick(0, 0, 1), phase == phases - 1)
         return w.program()
 
     @contextlib.contextmanager
@@ -68,10 +68,10 @@ class _Generator:
         extent = w.scalar(index.extent)
         if kind == "while":
             counter = w.name("counter")
+            self.loops[-1] = Index(f"({counter}[0] - 1)", index.extent)
             self.allocate(f'{counter} = T.sblock_alloc_buffer((1,), "int32", scope="local")')
             w.line(f"{counter}[0] = 0")
             with w.under(f"while {counter}[0] < {extent}"):
-                w.line(f"{index} = {counter}[0]")
                 w.line(f"{counter}[0] += 1")
                 yield
         else:
@@ -95,7 +95,7 @@ class _Generator:
             with self.block():
                 if not self.passed or w.chance(0.3):
                     self.load()
-                for _ in range(steps - 1 + w.chance(0.6)):
+                for _ in range(steps):
                     self.step()
                 if last or w.chance(0.3):
                     self.store()
@@ -134,7 +134,7 @@ class _Generator:
     def shape(self):
         while True:
             shape = self.w.pick(*_SIZES), self.w.pick(*_SIZES)
-            if math.prod(shape) <= _POINTS // max(self.unit.extent, 2):
+            if math.prod(shape) <= max(self.points // max(self.unit.extent, 2), 4):
                 return shape
 
     def tile(self, shape, dtype=None, scope=None, wide=False, level=None):
@@ -293,7 +293,7 @@ class _Generator:
         matrix = not self.per_thread and w.chance(0.75)
         sizes = (16, 16, 16, 16, 32, 48) if matrix else (1, 2, 3, 4) if self.per_thread else _SIZES
         m = n = k = math.inf
-        while m * n * k * self.unit.extent > (32768 if matrix else 8192):
+        while m * n * k * self.unit.extent > (max(16384, 4096 * self.unit.extent) if matrix else 2048):
             m, n, k = (w.pick(*sizes) for _ in range(3))
         dtype = w.pick("float16", "bfloat16", *["float32", "int8"] * (not matrix))
         scopes = FRAGMENTS if matrix else ("local",) * 3
@@ -309,11 +309,13 @@ class _Generator:
         order = w.rng.sample([("i", m), ("j", n), ("k", k)], 3)
         names, extents = (", ".join(map(str, column)) for column in zip(*order, strict=True))
         i, j, d = ("vi", "vj", "vk") if init else "ijk"
-        target, factors = tile.at(i, j, self.unit), (a.at(i, d, self.unit), b.at(d, j, self.unit))
+        unit = "vu" if init else self.unit
+        target, factors = tile.at(i, j, unit), (a.at(i, d, unit), b.at(d, j, unit))
         value = target + " + " + " * ".join(converted(x, dtype, kind) for x in factors)
         with w.under(f"for {names} in T.grid({extents})", *['with T.sblock("product")'] * init):
             if init:
                 w.line('vi, vj, vk = T.axis.remap("SSR", [i, j, k])')
+                w.line(f"vu = T.axis.spatial({self.unit.extent}, {self.unit})")
                 with w.under("with T.init()"):
                     w.line(f'{target} = T.Cast("{kind}", 0)')
             axes = w.rng.sample([Index(i, m), Index(j, n), Index(d, k)], 2)

@@ -23,7 +23,7 @@ _T = types.SimpleNamespace(
     sblock=lambda name="": contextlib.nullcontext(),
     sblock_attr=lambda notes: None,
     sblock_alloc_buffer=lambda shape, dtype, scope: np.full(shape, 99, numpy_type(dtype)),
-    axis=types.SimpleNamespace(remap=lambda kinds, values: values),
+    axis=types.SimpleNamespace(remap=lambda kinds, values: values, spatial=lambda _, x: x),
     max=max,
     min=min,
 )
