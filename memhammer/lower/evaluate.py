@@ -103,8 +103,9 @@ class Evaluator:
 
     def _memory(self, element: Expr, batch: Batch, offsets: Offsets) -> Expr:
         if element in self.lookups:
-            key = substitute(element, batch.at(offsets))
-            return self.context.emitter.read(ops.load(self.context.holders[key], [const(0)]))
+            # Rings run further ahead than registers, so each kind holds its own entries.
+            entry = substitute(element, batch.at(offsets)), bool(self.work and self.work.held)
+            return self.context.emitter.read(ops.load(self.context.holders[entry], [const(0)]))
         access = self.reads[element]
         first, position = _vector_of(access, offsets)
         key = (element, batch, *(first[axis] for axis in moves_with(access)))

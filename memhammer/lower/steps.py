@@ -194,14 +194,14 @@ def _write_ahead(context: Context, step: Ahead, chosen: Chosen) -> None:
 
 def _write_lookups(context: Context, step: Ahead, chosen: Chosen) -> None:
     """Each distinct table entry is read once, if any of the points that use it is live."""
-    entries: dict[Expr, tuple[Buffer, Expr, list[Expr]]] = {}
+    entries: dict[tuple[Expr, bool], tuple[Buffer, Expr, list[Expr]]] = {}
     for work, variant in chosen:
         evaluator = Evaluator(context, work.site, variant, work, {step.index: step.position})
         for access in (variant.reads[e] for e in variant.reads if e in step.lookups):
             single = dataclasses.replace(access, axis=None, width=1, backwards=False)
             for batch in access.map.batches:
                 for point in access.map.only(moves_with(access)).points():
-                    key = substitute(access.element, batch.at(point))
+                    key = substitute(access.element, batch.at(point)), bool(work.held)
                     context.holder(key, access.buffer, 1)
                     buffer, offset, guard = evaluator.place(single, batch, point)
                     if guard is not ops.FALSE:

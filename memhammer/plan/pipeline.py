@@ -174,22 +174,25 @@ class Pipelines:
         for work in shared[1:]:
             _move_up(body, work, shared[0])
         batches = [shared, *([work] for work in held.values() if work not in shared)]
-        before = []
-        zero = const(0, loop.var.dtype)
+        last = 0
         for batch in filter(None, batches):
-            before += [*ahead("lookup", batch, loop, zero), *ahead("fetch", batch, loop, zero)]
-            before += ahead("lookup", batch, loop, zero + 1)
             # A register tile is fetched again once it is dead, so that it needs no second copy.
             tile = batch[-1].nest.buffer
             users = [
                 s for s in body if tile.in_registers and (tile, False) in effects(*statements([s]))
             ]
             end = max(map(body.index, [*batch, *users])) + 1
-            body[end:end] = [
-                *ahead("fetch", batch, loop, loop.var + 1),
-                *ahead("lookup", batch, loop, loop.var + 2),
-            ]
-        return before
+            fetch = ahead("fetch", batch, loop, loop.var + 1)
+            body[end:end] = fetch
+            last = max(last, end) + len(fetch)
+        # Copies may share a table entry, so it is replaced only when all of them have used it.
+        every, zero = list(held.values()), const(0, loop.var.dtype)
+        body[last:last] = ahead("lookup", every, loop, loop.var + 2)
+        return [
+            *ahead("lookup", every, loop, zero),
+            *ahead("fetch", every, loop, zero),
+            *ahead("lookup", every, loop, zero + 1),
+        ]
 
 
 def _move_up(body: list[Stmt], work: Work, first: Work) -> None:
