@@ -4,6 +4,8 @@ import tempfile
 import pytest
 from hypothesis import settings
 
+from memhammer import CompileError
+
 os.environ["MEMHAMMER_CACHE_DIR"] = os.environ.get("MEMHAMMER_TEST_CACHE") or tempfile.mkdtemp()
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
@@ -13,6 +15,16 @@ settings.load_profile("seeded")
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a GPU, and is skipped without one")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except CompileError as error:
+        if error.cause.startswith("no ptxas found"):
+            pytest.skip("needs ptxas")
+        raise
 
 
 def pytest_runtest_setup(item):
