@@ -7,16 +7,20 @@ and the kernel knows only a power of two that divides each, so that it can use w
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import memhammer as mh
 from memhammer.layout import Layout
-from memhammer.schedules.gemm_tiles import GemmTiles
+from memhammer.schedules.gemm_tiles import GemmTiles, gemm_tiles
+from memhammer.schedules.tuned import generation, tuned
 
 ACTIVATIONS = ("relu", "gelu", "silu")
 Epilogue = str | Callable[[Any], Any] | None
+Launch = Callable[[Sequence[mh.View]], None]
+_LAUNCHES: dict[Hashable, Launch] = {}
+_MOST_LAUNCHES = 4096
 _VECTOR = 8  # elements in the widest access
 _INT32 = (1 << 31) - (1 << 12)  # with room for a tile past the edge
 
@@ -45,6 +49,14 @@ class Matrix:
     view: mh.View
     layout: Layout
     coordinates: tuple[Coordinate, ...] = ()
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether it is made of aligned vectors: along rows or columns, or a gather's channels."""
+        inner = [dim[-1] for dim in self.layout.dims[1 : 2 if self.coordinates else 3]]
+        runs = any(stride == 1 and size % _VECTOR == 0 for size, stride in inner)
+        uneven = sum(stride % _VECTOR != 0 for _, stride in self.layout.components)
+        return runs and uneven == 1 and self.view.alignment == 16
 
 
 @dataclass(frozen=True)
@@ -123,32 +135,49 @@ def bias_view(bias: Any, shape: Sequence[int], dtype: str) -> mh.View:
         raise ValueError(f"'bias' has shape {view.shape}, and the result {tuple(shape)}") from None
 
 
-def multiply(
+def remembered(
+    prepare: Callable[[str], Launch], views: Sequence[mh.View], name: str, *options: Hashable
+) -> Launch:
+    """`prepare(arch)`, once for views of this form. Errors call the first view `name`."""
+    arch = mh.current_arch(views[0].memory, name)
+    key = (name, arch, generation(), options, *((v.layout, v.dtype, v.alignment) for v in views))
+    launch = _LAUNCHES.get(key)
+    if launch is None:
+        if len(_LAUNCHES) >= _MOST_LAUNCHES:
+            _LAUNCHES.clear()
+        launch = _LAUNCHES[key] = prepare(arch)
+    return launch
+
+
+def prepare_product(
     name: str,
     sizes: tuple[int, int, int, int],
-    matrices: tuple[Matrix, Matrix, Matrix],
-    bias: Matrix | None,
+    matrices: Sequence[Matrix],
     epilogue: Epilogue,
     arch: str,
-    tiles: GemmTiles,
-) -> None:
-    """Write the last of the `matrices`. `sizes` are those of g, m, n and k."""
-    a, b, c = matrices
+    key: str,
+) -> Launch:
+    """`sizes` are those of g, m, n and k, and `matrices` are a, b, c and perhaps the bias."""
     if 0 in sizes[:3]:
-        return
+        return lambda views: None
     if max(sizes) >= _INT32:
         raise ValueError(f"the product's G, M, N and K are {sizes}; each must be below {_INT32}")
-    if not sizes[3]:
-        a, b, sizes = _zeros(a), _zeros(b), (*sizes[:3], 1)
+    if not sizes[3]:  # a sum of no terms is computed as zero times zero
+        zero = Matrix(_zero(matrices[0].view), Layout.strided((1, 1, 1), (0, 0, 0)))
+        launch = prepare_product(
+            name, (*sizes[:3], 1), [zero, zero, *matrices[2:]], epilogue, arch, key
+        )
+        return lambda views: launch([_zero(views[0]), _zero(views[1]), *views[2:]])
+    a, b = matrices[:2]
+    tiles = tuned(key, arch, gemm_tiles(arch, a.view.dtype, *sizes[:3], a.is_wide and b.is_wide))
     scalars = _Scalars()
     # A gather divides by its sizes, so only M, which holds the batch, can stay open.
     given = tuple(
-        size if c.coordinates and axis != "m" else scalars.size(size, tile)
+        size if matrices[2].coordinates and axis != "m" else scalars.size(size, tile)
         for axis, size, tile in zip("gmnk", sizes, (1, *tiles.shape), strict=True)
     )
-    used = [a, b, c, *([bias] if bias else [])]
-    left, right, result, *added = map(scalars.operand, used)
-    offset_type = "int32" if all(x.layout.span < _INT32 for x in used) else "int64"
+    left, right, result, *added = map(scalars.operand, matrices)
+    offset_type = "int32" if all(x.layout.span < _INT32 for x in matrices) else "int64"
     product = Product(
         name,
         given,
@@ -161,7 +190,8 @@ def multiply(
         len(scalars),
         offset_type,
     )
-    _program(arch, product, tiles)(*(matrix.view.memory for matrix in used), *scalars)
+    program = _program(arch, product, tiles)
+    return lambda views: program(*(view.memory for view in views), *scalars)
 
 
 def _band(m: int, n: int, tiles: GemmTiles) -> int | None:
@@ -171,8 +201,7 @@ def _band(m: int, n: int, tiles: GemmTiles) -> int | None:
     return None if m <= n else 1
 
 
-def _zeros(empty: Matrix) -> Matrix:
-    """A sum of no terms is computed as zero times zero."""
-    view = empty.view.new_empty(Layout.ordered([1]))
+def _zero(like: mh.View) -> mh.View:
+    view = like.new_empty(Layout.ordered([1]))
     view.memory[:] = 0
-    return Matrix(view, Layout.strided((1, 1, 1), (0, 0, 0)))
+    return view

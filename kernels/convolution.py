@@ -15,15 +15,15 @@ import memhammer as mh
 from memhammer.kernels._product import (
     Coordinate,
     Epilogue,
+    Launch,
     Matrix,
     bias_view,
     check_epilogue,
-    multiply,
+    prepare_product,
+    remembered,
 )
 from memhammer.layout import Layout
 from memhammer.problems import ConvProblem
-from memhammer.schedules.gemm_tiles import gemm_tiles
-from memhammer.schedules.tuned import tuned
 
 
 class _Digit(NamedTuple):
@@ -48,7 +48,7 @@ def conv2d(
 ) -> Any:
     """As `torch.nn.functional.conv2d`, on tensors or views with any strides.
 
-    `x` is [N, C, H, W], `weight` is [K, C / groups, Y, X] and `bias` is [K], however each is stored.
+    `x` is [N, C, H, W], `weight` is [K, C / groups, Y, X] and `bias` is [K], in any layout.
     `epilogue` and `out` are as for `gemm`. A new result has its channels innermost if `x` has.
     """
     check_epilogue(epilogue)
@@ -57,25 +57,22 @@ def conv2d(
     problem = ConvProblem.of(
         image, filters, result, stride=stride, padding=padding, dilation=dilation, groups=groups
     )
-    result = result or image.new_empty(problem.output)
-    g, m, n, k = indices = _gemm_indices(problem)
-    pixels = _coordinates((g, m, k), _input_axes(problem))
-    taps = _coordinates((g, k, n), [_channel(problem), {"c": 1}, {"y": 1}, {"x": 1}])
-    outputs = _coordinates((g, m, n), [{"n": 1}, _channel(problem), {"h": 1}, {"w": 1}])
-    added = None
-    if bias is not None:
-        channels = bias_view(bias, problem.output.shape[1:2], image.dtype)
-        added = Matrix(channels, channels.layout.canonical(), outputs[1:2])
-    matrices = (
-        Matrix(image, problem.input, _padded(pixels, problem)),
-        Matrix(filters, problem.filter, taps),
-        Matrix(result, problem.output, outputs),
-    )
-    batch, rows, columns, depth = (math.prod(digit.size for digit in index) for index in indices)
-    arch = mh.current_arch(image.memory, "x")
-    tiles = tuned(problem.key, arch, gemm_tiles(arch, image.dtype, batch, rows, columns))
-    multiply("conv2d", (batch, rows, columns, depth), matrices, added, epilogue, arch, tiles)
-    return result.tensor() if out is None else out
+    views = [image, filters, result or image.new_empty(problem.output)]
+    views += [] if bias is None else [bias_view(bias, problem.output.shape[1:2], image.dtype)]
+
+    def prepare(arch: str) -> Launch:
+        g, m, n, k = indices = _gemm_indices(problem)
+        pixels = _padded(_coordinates((g, m, k), _input_axes(problem)), problem)
+        taps = _coordinates((g, k, n), [_channel(problem), {"c": 1}, {"y": 1}, {"x": 1}])
+        outputs = _coordinates((g, m, n), [{"n": 1}, _channel(problem), {"h": 1}, {"w": 1}])
+        layouts = [*problem.layouts, *(view.layout.canonical() for view in views[3:])]
+        matrices = list(map(Matrix, views, layouts, (pixels, taps, outputs, outputs[1:2])))
+        batch, rows, columns, depth = (math.prod(d.size for d in index) for index in indices)
+        sizes = batch, rows, columns, depth
+        return prepare_product("conv2d", sizes, matrices, epilogue, arch, problem.key)
+
+    remembered(prepare, views, "x", epilogue, problem)(views)
+    return views[2].tensor() if out is None else out
 
 
 def _gemm_indices(problem: ConvProblem) -> tuple[list[_Digit], ...]:

@@ -5,11 +5,17 @@ from __future__ import annotations
 from typing import Any
 
 import memhammer as mh
-from memhammer.kernels._product import Epilogue, Matrix, bias_view, check_epilogue, multiply
+from memhammer.kernels._product import (
+    Epilogue,
+    Launch,
+    Matrix,
+    bias_view,
+    check_epilogue,
+    prepare_product,
+    remembered,
+)
 from memhammer.layout import Layout
 from memhammer.problems import GemmProblem
-from memhammer.schedules.gemm_tiles import gemm_tiles
-from memhammer.schedules.tuned import tuned
 
 
 def gemm(a: Any, b: Any, *, bias: Any = None, epilogue: Epilogue = None, out: Any = None) -> Any:
@@ -24,14 +30,18 @@ def gemm(a: Any, b: Any, *, bias: Any = None, epilogue: Epilogue = None, out: An
     left, right = mh.as_view(a, "a"), mh.as_view(b, "b")
     shape = GemmProblem.result_shape(left, right)
     result = left.new_empty(Layout.ordered(shape)) if out is None else mh.as_view(out, "out")
-    problem = GemmProblem.of(left, right, result)
-    added = None
-    if bias is not None:
-        view = bias_view(bias, shape, left.dtype)
-        added = Matrix(view, view.layout.collapse([range(len(shape) - 2), [-2], [-1]]).canonical())
-    arch = mh.current_arch(left.memory, "a")
-    (batch, m, n), k = problem.c.shape, left.shape[-1]
-    tiles = tuned(problem.key, arch, gemm_tiles(arch, left.dtype, batch, m, n))
-    matrices = Matrix(left, problem.a), Matrix(right, problem.b), Matrix(result, problem.c)
-    multiply("gemm", (batch, m, n, k), matrices, added, epilogue, arch, tiles)
+    views = [left, right, result] + ([] if bias is None else [bias_view(bias, shape, left.dtype)])
+    if out is not None:
+        result.check_writable()
+
+    def prepare(arch: str) -> Launch:
+        problem = GemmProblem.of(left, right, result)
+        groups = [range(len(shape) - 2), [-2], [-1]]
+        layouts = [*problem.layouts, *(v.layout.collapse(groups).canonical() for v in views[3:])]
+        batch, m, n = problem.c.shape
+        matrices = list(map(Matrix, views, layouts))
+        sizes = batch, m, n, left.shape[-1]
+        return prepare_product("gemm", sizes, matrices, epilogue, arch, problem.key)
+
+    remembered(prepare, views, "a", epilogue)(views)
     return result.tensor() if out is None else out

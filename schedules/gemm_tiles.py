@@ -26,6 +26,22 @@ class GemmTiles:
         """The M, N and K of one workgroup's step."""
         return self.waves * self.rows, self.column_waves * self.columns, self.depth
 
+    def candidates(self, arch: str) -> list[GemmTiles]:
+        """What the tuner tries: the chip's table, and this entry with one thing changed."""
+        changes = (
+            {"stages": self.stages + 1},
+            {"stages": max(self.stages - 1, 1)},
+            {"depth": self.depth * 2},
+            {"depth": max(self.depth // 2, _SMALLEST)},
+            {"rows": self.rows * 2, "columns": max(self.columns // 2, _SMALLEST)},
+            {"rows": self.rows * 2},
+            {"waves": max(self.waves // 2, 1)},
+            {"waves": self.waves * 2},
+            {"band": max(self.band // 2, 1)},
+        )
+        varied = (dataclasses.replace(self, **change) for change in changes)
+        return list(dict.fromkeys([self, *_HALF[lookup(arch).family], *varied]))
+
 
 _CDNA = (GemmTiles(2, 64, 64, 64, 2, 2), GemmTiles(2, 32, 32, 64, 2, 2))
 _RDNA = (GemmTiles(4, 32, 64, 32, 2, 2), GemmTiles(2, 32, 32, 32, 2, 2))
@@ -42,30 +58,21 @@ _HALF = {
         GemmTiles(4, 16, 64, 64, 4),
     ),
 }
-_SINGLE = (GemmTiles(4, 16, 64, 16, 2),)
+_SINGLE = GemmTiles(4, 16, 64, 16, 2)
+_NARROW = GemmTiles(4, 16, 64, 32, 2)  # each element in flight takes a register and an address
 
 
-def gemm_tiles(arch: str, dtype: str, batch: int, m: int, n: int) -> GemmTiles:
-    """The largest tiles that fill the chip and lie mostly inside the result."""
-    options = _SINGLE if dtype == "float32" else _HALF[lookup(arch).family]
+def gemm_tiles(arch: str, dtype: str, batch: int, m: int, n: int, wide: bool) -> GemmTiles:
+    """The largest tiles that fill the chip and lie mostly inside the result.
+
+    `wide` says that both operands can be loaded 16 bytes at a time.
+    """
+    if dtype == "float32" or not wide:
+        return _SINGLE if dtype == "float32" else _NARROW
+    options = _HALF[lookup(arch).family]
     for tiles in options[:-1]:
         rows, columns, _ = tiles.shape
         count = -(-m // rows) * -(-n // columns)
         if batch * count >= _ENOUGH_WORKGROUPS and 3 * m * n >= 2 * count * rows * columns:
             return tiles
     return options[-1]
-
-
-def gemm_candidates(arch: str, dtype: str) -> list[GemmTiles]:
-    """What the tuner tries. Some may not fit the chip's shared memory."""
-    found = [
-        dataclasses.replace(tiles, rows=rows, columns=columns, depth=depth, stages=stages)
-        for tiles in (_SINGLE if dtype == "float32" else _HALF[lookup(arch).family])
-        for rows, columns in (
-            (tiles.rows, tiles.columns),
-            (tiles.rows * 2, max(tiles.columns // 2, _SMALLEST)),
-        )
-        for depth in (tiles.depth, tiles.depth * 2 if tiles.depth < 64 else tiles.depth // 2)
-        for stages in ((3, 4) if tiles.stages > 2 else (1, 2))
-    ]
-    return list(dict.fromkeys(found))
