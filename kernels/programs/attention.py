@@ -30,6 +30,7 @@ def attention(config: Config, tiles: AttentionTiles) -> Any:
         Qs = tile((BLOCK, SIZE), dtype, "shared")
         Ks = tile((KEYS, SIZE), dtype, "shared")
         Vs = tile((KEYS, COLUMNS), dtype, "shared")
+        Os = tile((BLOCK, COLUMNS), dtype, "shared")
         Qf = tile((ROWS, SIZE), dtype, "wmma.matrix_a")
         P = tile((ROWS, KEYS), dtype, "wmma.matrix_a")
         S = tile((ROWS, KEYS), "float32", "wmma.accumulator")
@@ -85,7 +86,8 @@ def attention(config: Config, tiles: AttentionTiles) -> Any:
             for i, j in T.grid(ROWS, KEYS):
                 most[i] = T.max(most[i], S[i, j])
             for i in range(ROWS):
-                most[i] = p.raised(top[i], most[i])
+                if tiles.lazy_maximum:
+                    most[i] = p.raised(top[i], most[i])
                 decay[i] = p.decay(top[i], most[i])
                 top[i] = most[i]
                 total[i] *= decay[i]
@@ -104,11 +106,17 @@ def attention(config: Config, tiles: AttentionTiles) -> Any:
                     p.LSE[row(mine + i)] = p.log_sum_exp(top[i], total[i], head(mine + i))
         for i in range(ROWS):
             total[i] = p.normalizer(top[i], total[i], head(mine + i))
+        result = T.meta_var(lambda i, d: T.cast(acc[i, d] * total[i], dtype))
+        if tiles.shared_output:
+            for i, d in T.grid(ROWS, COLUMNS):
+                Os[mine + i, d] = result(i, d)
         with T.sblock("store_o"):
             T.sblock_attr({"auto_copy": 1})
             for i, d in T.grid(ROWS, COLUMNS):
                 if first + mine + i < queries * GROUP and left + d < config.value_size:
-                    p.O[row(mine + i, left + d)] = T.cast(acc[i, d] * total[i], dtype)
+                    p.O[row(mine + i, left + d)] = (
+                        Os[mine + i, d] if tiles.shared_output else result(i, d)
+                    )
 
     @T.prim_func(s_tir=True)
     def unified_attention(skip: T.int32):
