@@ -29,6 +29,7 @@ class Footprint:
 
     stmt: Stmt
     writes: bool
+    exact: bool  # no data decides which elements it touches
     element: Points
     unit: Points
     moment: Points  # the element together with the enclosing loops' iteration
@@ -121,7 +122,7 @@ class _Sampler:
             value = substitute(stmt.value, self.lets)
             stored = sample.summarize(value, points, functools.partial(self._load, points))
         columns = (np.broadcast_to(x, live.shape)[live] for x in (element, unit, moment, stored))
-        yield Footprint(stmt, access.writes, *columns)
+        yield Footprint(stmt, access.writes, all(map(sample.is_exact, access.indices)), *columns)
 
     def _holds(self, condition: Expr, points: dict[Expr, Points]) -> NDArray[np.bool_] | bool:
         if sample.is_exact(condition) and condition.vars <= points.keys():

@@ -100,17 +100,14 @@ class _Teams:
         if apart(found := footprints(phase.body, buffer, self.units, variance)):
             return True
         sure = footprints(phase.body, buffer, self.units, variance, sure=True)
-        writers = [access for access in found if access.writes]
         in_step = not any(variance.control[access.stmt] for access in found)
-        can_wait = in_step or len(found) == 1  # a barrier needs all waves
-        if len(writers) == 1 and can_wait and _same_values(writers[0]) and _reads_own_writes(found):
+        if _agree(found, in_step):
             return False
         if confined and (_reads_own_writes(found) or _reads_own_writes(sure)):
             raise _Clash(phase, buffer, sure, private=True)
         if apart(sure):
             return True  # only run-time values could bring them together; the simulator checks that
-        writers = [access for access in sure if access.writes]
-        if len(writers) == 1 and can_wait and _same_values(writers[0]) and _reads_own_writes(sure):
+        if _agree(sure, in_step):
             return False
         raise _Clash(phase, buffer, sure)
 
@@ -126,8 +123,16 @@ def _meet(found: list[Footprint]) -> bool:
     )
 
 
-def _same_values(write: Footprint) -> bool:
-    return not shared_elements(write.moment, write.value, np.ones_like(write.value))
+def _agree(found: list[Footprint], in_step: bool) -> bool:
+    """Whether waves that write an element all write the same value.
+
+    Waves that are not in step cannot wait for each other, so then it may never change or be read.
+    """
+    writes = [access for access in found if access.writes]
+    if len(writes if in_step else found) != 1 or not writes:
+        return False
+    keys, values = writes[0].moment if in_step else writes[0].element, writes[0].value
+    return not shared_elements(keys, values, np.ones_like(values)) and _reads_own_writes(found)
 
 
 def _reads_own_writes(found: list[Footprint]) -> bool:
@@ -136,15 +141,18 @@ def _reads_own_writes(found: list[Footprint]) -> bool:
     changed = np.concatenate([own, *(access.element for access in found if access.writes)])
     for access in found:
         keys = sample.fingerprint([access.element, access.unit])
+        if access.writes and not access.exact:
+            break
         if access.writes:
             own = np.concatenate([own, keys])
-        elif not np.isin(keys[np.isin(access.element, changed)], own).all():
+        elif access.exact and not np.isin(keys[np.isin(access.element, changed)], own).all():
             return False
     return True
 
 
 def _check_repeatable(found: list[Footprint], buffer: Buffer) -> None:
     """Work that no wave index touches is done once, which is right only if repeats change nothing."""
+    found = [dataclasses.replace(access, exact=True) for access in found]
     if any(access.writes for access in found) and not _reads_own_writes(found):
         raise next(access for access in found if access.writes).stmt.site.error(
             "every wave would update the same elements, each on top of the last",

@@ -121,9 +121,10 @@ class _Generator:
                 outer = list(self.tiles)
                 if kind == "stages":
                     self.load(ahead=True)
-                if kind != "stages" or w.chance(0.4):
+                    self.store() if w.chance(0.6) else self.update(w.pick(*outer))
+                if kind != "stages" or w.chance(0.3):
                     self.step()
-                self.store() if w.chance(0.5) else self.update(w.pick(*outer))
+                    self.store() if w.chance(0.5) else self.update(w.pick(*outer))
 
     def allocate(self, text, level=None):
         level = self.w.rng.randrange(1, len(self.allocations)) if level is None else level
@@ -266,7 +267,8 @@ class _Generator:
             if w.chance(0.15):
                 where[0] = accesses.lookup(w, w.data.permutation(tile.rows), row)
             target = tile.at(*where, self.unit)
-            value = self.value(row, column, tile.dtype, but=tile)
+            source = None if self.tiles[-1] is tile else self.tiles[-1]
+            value = self.value(row, column, tile.dtype, source, but=tile)
             value = w.pick(value, f"{target} + {value}" if tile.wide else f"T.max({target}, {value})")
             self.assign(target, value, self.masks(row, column, 0.3))
         self.tiles.append(tile)

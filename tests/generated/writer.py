@@ -3,12 +3,16 @@
 import contextlib
 import itertools
 import math
+import types
 from dataclasses import dataclass
 
 import numpy as np
+import tvm
+from tvm.script import tirx as T
 
 from tests.generated.serial import numpy_type, run_in_order
 
+_PRIM_FUNC = T.prim_func(s_tir=True)  # made once, since it walks the whole call stack
 DTYPES = ("int8", "uint8", "int16", "float16", "bfloat16", "int32", "float32", "int64", "float64")
 LARGEST = 60  # every type holds the sum of two such values exactly, so results compare exactly
 
@@ -41,6 +45,12 @@ class Program:
     @property
     def text(self):
         return self.header + "".join(f"    {line}\n" for line in self.body.splitlines())
+
+    def func(self):
+        # TVM finds its own T.reads ill-formed where a loop's counter is a buffer.
+        names = {"T": T, "quick": types.SimpleNamespace(prim_func=lambda s_tir: _PRIM_FUNC)}
+        text = self.text.replace("@T.prim_func", "@quick.prim_func")
+        return tvm.script.from_source(text, names, check_well_formed=False)
 
     def args(self):
         """Fresh copies, with the strides that the program declares."""
