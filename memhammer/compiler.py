@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import tvm
 from tvm import tirx
@@ -26,7 +26,9 @@ from memhammer.plan import Plan, make_plan
 from memhammer.report import Report, make_report
 from memhammer.runtime.program import Program
 from memhammer.runtime.signature import Signature
+from memhammer.specialize import CachedImage
 
+_T = TypeVar("_T")
 _LOCK = threading.RLock()
 _RECURSION = 20_000  # expressions are walked recursively
 
@@ -40,6 +42,14 @@ def compiling() -> Iterator[None]:
             yield
         finally:
             sys.setrecursionlimit(limit)
+
+
+class _Stage(functools.cached_property[_T]):
+    """Takes the compiler's lock before the property's own, so that threads cannot deadlock."""
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        with compiling():
+            return super().__get__(instance, owner)
 
 
 def arch_of(target: Any) -> Arch:
@@ -83,35 +93,30 @@ class Build:
             self._others[arch] = Build(self.source, self.source_name, arch)
         return self._others[arch]
 
-    @functools.cached_property
+    @_Stage
     def plan(self) -> Plan:
-        with compiling():
-            return make_plan(read_kernel(read_function(self.source, self.source_name)), self.chip)
+        return make_plan(read_kernel(read_function(self.source, self.source_name)), self.chip)
 
-    @functools.cached_property
+    @_Stage
     def lowered(self) -> tirx.PrimFunc:
-        with compiling():
-            return self.source if self.is_lowered else write_function(lower_plan(self.plan))
+        return self.source if self.is_lowered else write_function(lower_plan(self.plan))
 
-    @functools.cached_property
+    @_Stage
     def function(self) -> Function:
         """What the back end and the simulator both receive."""
-        with compiling():
-            return read_function(self.lowered, self.source_name)
+        return read_function(self.lowered, self.source_name)
 
-    @functools.cached_property
+    @_Stage
     def frame(self) -> Frame:
         return Frame.of(self.function)
 
-    @functools.cached_property
+    @_Stage
     def signature(self) -> Signature:
         return Signature.from_json(json.loads(str(self.lowered.attrs[SIGNATURE])))
 
-    @functools.cached_property
+    @_Stage
     def _built(self) -> tuple[bytes, str]:
-        function = self.function
-        with compiling():
-            return backend.build(function, self.chip)
+        return backend.build(self.function, self.chip)
 
     @property
     def name(self) -> str:
@@ -134,11 +139,10 @@ class Build:
     def assembly(self) -> str:
         return self._built[1]
 
-    @functools.cached_property
+    @_Stage
     def report(self) -> Report:
         plan = None if self.is_lowered else self.plan
-        with compiling():
-            return make_report(self.name, self.chip, self.frame, self.assembly, plan)
+        return make_report(self.name, self.chip, self.frame, self.assembly, plan)
 
 
 def start_build(source: Any, arch: Any) -> Build:
@@ -161,5 +165,6 @@ def lower(func: Any, arch: Any) -> tvm.IRModule:
 def compile(func: Any, arch: Any) -> Program:
     """Compile a PrimFunc, an IRModule of one function, or a Schedule."""
     build = start_build(func, arch)
-    _ = build.binary
-    return Program(build)
+    image = CachedImage(build.arch, lambda: build)
+    _ = image.stored  # so that errors show here, and not at the first launch
+    return Program(image)

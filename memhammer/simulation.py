@@ -5,16 +5,22 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any
 
-from memhammer import sim
-from memhammer.arch import Arch
-from memhammer.compiler import Build, arch_of
-from memhammer.report import Report
+from memhammer.arch import Arch, lookup
+from memhammer.runtime.image import Dim3
 from memhammer.runtime.program import EXECUTOR, Image
 
-Dim3 = tuple[int, int, int]
+if TYPE_CHECKING:  # a launcher runs stored binaries without TVM
+    from memhammer.compiler import Build
+    from memhammer.report import Report
+
 Launcher = Callable[[bytes, str, Dim3, Dim3, Sequence[Any], int], Any]
+
+
+def _build_of(image: Any) -> Build:
+    build: Build = getattr(image, "build", image)
+    return build
 
 
 @dataclass(frozen=True)
@@ -36,7 +42,7 @@ class Launch:
 
     @property
     def report(self) -> Report:
-        return cast(Build, self._image).report
+        return _build_of(self._image).report
 
 
 @dataclass(frozen=True)
@@ -56,22 +62,20 @@ class _Executor:
         return self.chip.name
 
     def image_for(self, image: Image) -> Image:
-        if isinstance(image, Build):
-            return image.retargeted(self.chip)
-        if image.arch != self.arch or not self.launcher:
-            raise ValueError(
-                f"'{image.name}' is a stored binary for {image.arch}, which this cannot simulate"
-            )
-        return image
+        if self.launcher is not None and image.arch == self.arch:
+            return image
+        return _build_of(image).retargeted(self.chip)
 
     def launch(self, image: Image, grid: Dim3, args: Sequence[Any]) -> None:
         conflicts = result = None
-        if self.launcher:
+        if self.launcher is not None:
             result = self.launcher(
                 image.binary, image.name, grid, image.block, args, image.dynamic_lds
             )
-        elif isinstance(image, Build):
-            conflicts = sim.run(image.function, self.chip, grid, args)
+        else:
+            from memhammer import sim
+
+            conflicts = sim.run(_build_of(image).function, self.chip, grid, args)
         self.run.launches.append(Launch(image.name, grid, image.block, conflicts, result, image))
 
 
@@ -86,7 +90,12 @@ def simulate(arch: Any, launcher: Launcher | None = None) -> Iterator[Run]:
     """
     if launcher is not None and not callable(launcher):
         raise TypeError(f"launcher must be callable, not {type(launcher).__name__}")
-    chip = arch_of(arch)
+    if isinstance(arch, str):
+        chip = lookup(arch)
+    else:
+        from memhammer.compiler import arch_of
+
+        chip = arch_of(arch)
     executor = _Executor(chip, launcher, Run(chip.name))
     token = EXECUTOR.set(executor)
     try:

@@ -14,6 +14,7 @@ from typing import Any
 import tvm
 import tvm_ffi
 from tvm import tirx
+from tvm.support import rocm
 from tvm.tirx import compilation_pipeline
 
 from memhammer import backend
@@ -131,6 +132,9 @@ def _host_and_device(name: str, func: tirx.PrimFunc) -> Iterator[tuple[str, tirx
     launch = tirx.op.call_ffi_kernel(symbol, *args, *sizes, launch_params=list(extents))
     start = tirx.IfThenElse(tirx.all(*(size > 0 for size in sizes)), tirx.Evaluate(launch), None)
     host = tirx.PrimFunc(params, sequence([*checks, start]), tvm.ir.TupleType([]))
+    if where.host is None:  # TVM gives a private function none
+        with _without_device_warnings():
+            where = where.with_host("llvm")
     yield name, host.with_attr({"global_symbol": source.name, "target": where})
     declared = [tvm.ir.Var(f"arg{i}", arg.ty) for i, arg in enumerate(args)]
     attrs = {
@@ -162,10 +166,12 @@ def _build_device(
     functions = dict(module.functions.items())
     if not all(_LLVM in func.attrs for func in functions.values()):
         return tvm_llvm.STOCK_BUILDERS[platform](module, where)
-    if platform == "rocm":
+    link = tvm_ffi.get_global_func("tvm_callback_rocm_link")
+    if platform == "rocm" and link.same_as(rocm.callback_rocm_link):  # else the user has their own
         linker.find_linker()  # fail here, and not inside a callback
+        link = linker.link
     texts = [str(func.attrs[_LLVM]) for func in functions.values()]
-    return tvm_llvm.build(texts, arch_of(where), linker.link, functions)
+    return tvm_llvm.build(texts, arch_of(where), link, functions)
 
 
 def pipeline() -> tuple[Callable[..., Any], ...]:
