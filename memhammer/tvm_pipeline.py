@@ -28,6 +28,7 @@ from memhammer.ir.write import Writer, call, sequence
 
 _LLVM = "memhammer.llvm"
 _NO_DEVICE = ("Unable to detect ROCm", "Cannot get maximum number")
+_ADDRESS = "memhammer.address"
 _KERNEL_LAUNCH = 2
 _LAUNCH_SCALARS = ("int32", "int64", "uint32", "float32", "float64")
 
@@ -87,7 +88,9 @@ def _host_params(source: Function, writer: Writer) -> tuple[list[Any], list[Any]
         if isinstance(param, Buffer):
             shape = named(param.shape, f"a size of '{param.name}'")
             strides = named(param.strides, f"a stride of '{param.name}'")
-            params.append(writer.buffer(dataclasses.replace(param, shape=shape, strides=strides)))
+            # TVM would take a declared alignment for granted, and drop our check of it.
+            plain = dataclasses.replace(param, shape=shape, strides=strides, align=1)
+            params.append(writer.buffer(plain))
         elif param.dtype in _LAUNCH_SCALARS:
             params.append(writer.expr(param))
         else:
@@ -119,9 +122,11 @@ def _host_and_device(name: str, func: tirx.PrimFunc) -> Iterator[tuple[str, tirx
     checks += [_require(writer.expr(c), f"the kernel assumes {c}") for c in source.assumptions]
     for param, pointer in zip(build.signature.params, args, strict=True):
         if param.align > 1:
-            rest = call("reinterpret", "uint64", pointer) % param.align
+            rest = call("call_extern", "uint64", tvm.ir.StringImm(_ADDRESS), pointer) % param.align
             aligned = tirx.EQ(rest, tirx.const(0, "uint64"))
-            checks.append(_require(aligned, f"'{param.name}' must be aligned to {param.align} bytes"))
+            checks.append(
+                _require(aligned, f"'{param.name}' must be aligned to {param.align} bytes")
+            )
     args += [writer.expr(symbol) for symbol in symbols_of(source)]
     extents = {tag: extent for tag, (_, extent) in kernel.grid.items()}
     extents |= {tag: const(index.extent) for tag, index in build.plan.threads.indices.items()}
@@ -147,6 +152,12 @@ def _host_and_device(name: str, func: tirx.PrimFunc) -> Iterator[tuple[str, tirx
     yield symbol, tirx.PrimFunc(declared, tirx.Evaluate(0), tvm.ir.TupleType([])).with_attr(attrs)
 
 
+def _address_as_number(node: Any) -> Any:
+    """The legalizing passes fail on a reinterpreted pointer, so a call holds its place till now."""
+    marked = len(node.args) == 2 and getattr(node.args[0], "value", None) == _ADDRESS
+    return call("reinterpret", "uint64", node.args[1]) if marked else node
+
+
 def _run(module: tvm.IRModule) -> tvm.IRModule:
     functions = functions_of(module)
     if len({func.attrs.get("global_symbol") for func in functions.values()}) < len(functions):
@@ -155,6 +166,10 @@ def _run(module: tvm.IRModule) -> tvm.IRModule:
         parts = [part for name, f in functions.items() for part in _host_and_device(name, f)]
     hosts = tirx.transform.AnnotateEntryFunc()(tvm.IRModule(dict(parts[::2]), attrs=module.attrs))
     result = tirx.transform.MakePackedAPI()(hosts)
+    # The host reads no element, but its code generator crashes on buffers of these types.
+    result = tirx.transform.BF16StorageLegalize()(tirx.transform.FP8StorageLegalize()(result))
+    for name, host in list(result.functions.items()):
+        result[name] = tvm_ffi.structural_map(host, (tvm.ir.Call, _address_as_number))
     result.update(tvm.IRModule(dict(parts[1::2])))
     return result
 

@@ -141,6 +141,11 @@ def test_the_module_holds_working_bfloat16_code():
     np.testing.assert_array_equal(b.astype("f4"), 2 * a[::-1].astype("f4"))
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn", "int8"])
+def test_the_host_takes_every_element_type(dtype):
+    assert "global_load_dwordx4" in build(copy_func(dtype=dtype)).imports[0].inspect_source("asm")
+
+
 def test_refusals():
     with pytest.raises(mh.CompileError, match="no GPU target"):
         tvm.tirx.build(copy_func(), "llvm", pipeline="memhammer")

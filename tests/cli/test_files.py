@@ -101,7 +101,7 @@ def test_old_spellings_get_the_new_ones(run):
         ("", "\n1 / 0", "k.py:2: ZeroDivisionError"),
         ("", "raise SystemExit(0)", "SystemExit"),
         ("", b"\x7fELF\xff\0", "not Python source"),
-        ("", HEAD + copy_text(load="C[i, j]"), "k.py:12"),
+        ("", HEAD + copy_text(load="C[i, j]"), "k.py:13"),
         ("", HEAD + copy_text(rows=1024, a=(2048, 64), store="S[i, j] + S[1023 - i, j]"), "LDS"),
         ("--arch gfx1", None, "unknown architecture 'gfx1'"),
         ("-o missing/k.hsaco", None, "missing/k.hsaco: No such file"),
