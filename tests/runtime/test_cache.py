@@ -93,7 +93,11 @@ def test_only_plain_data_can_stand_for_a_program():
 
 def test_the_digest_covers_kernels_and_schedules_and_not_the_location(tmp_path):
     copy = shutil.copytree(Path(mh.__file__).parent, tmp_path / "memhammer")
-    command = [sys.executable, "-c", "import memhammer.runtime.cache as c; print(c.source_digest())"]
+    command = [
+        sys.executable,
+        "-c",
+        "import memhammer.runtime.cache as c; print(c.source_digest())",
+    ]
 
     def digest():
         return subprocess.check_output(command, cwd=tmp_path, text=True).strip()

@@ -1,0 +1,93 @@
+"""Serve as an attention implementation of Hugging Face Transformers."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import torch
+
+from memhammer.kernels.dense import attention
+
+# What some models pass that would change the result. The rest of what they pass (the window,
+# positions, the bounds of packed sequences) is already in the mask.
+_UNSUPPORTED = ("block_indices", "cache", "head_mask", "indices", "output_attentions")
+
+
+def register_with_transformers(name: str = "memhammer") -> str:
+    """Let models be loaded with `attn_implementation=name`. Returns the name."""
+    try:
+        from transformers import AttentionInterface, AttentionMaskInterface
+    except ImportError as error:
+        raise ImportError(
+            "this needs Transformers: pip install 'memhammer[transformers]'", name="transformers"
+        ) from error
+    if not isinstance(name, str) or not name.isidentifier():
+        raise ValueError(f"'name' must be a plain word such as 'memhammer', not {name!r}")
+    if name == "eager" or AttentionInterface().get(name, _attend) is not _attend:
+        raise ValueError(f"Transformers already has an attention implementation named '{name}'")
+    AttentionInterface.register(name, _attend)
+    # Without a mask function of its own, an implementation is never told about padding.
+    AttentionMaskInterface.register(name, AttentionMaskInterface()["sdpa"])
+    return name
+
+
+def _attend(
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    position_bias: torch.Tensor | None = None,
+    softcap: float | None = None,
+    s_aux: torch.Tensor | None = None,
+    sinks: torch.Tensor | None = None,
+    **others: Any,
+) -> tuple[torch.Tensor, None]:
+    """Takes [batch, heads, length, size], and returns [batch, length, heads, size]."""
+    for option in _UNSUPPORTED:
+        if others.get(option) is not None and others[option] is not False:
+            raise ValueError(f"memhammer's attention does not support '{option}'")
+    if is_causal is None:
+        is_causal = getattr(module, "is_causal", True)
+    # A mask holds causality too, and a lone query comes after all its keys.
+    causal = bool(is_causal and attention_mask is None and query.shape[2] > 1)
+    mask = None if attention_mask is None else attention_mask[..., : key.shape[2]]
+    if position_bias is not None:
+        mask = _with_bias(mask, position_bias)
+    dtype = _working_type(query, value)
+    out = attention(
+        query.to(dtype).expand(max(len(query), len(key)), -1, -1, -1),
+        key.to(dtype),
+        value.to(dtype),
+        attn_mask=mask,
+        dropout_p=dropout,
+        is_causal=causal,
+        scale=scaling,
+        enable_gqa=True,
+        softcap=softcap,
+        sinks=sinks if s_aux is None else s_aux,
+    )
+    return out.transpose(1, 2).contiguous().to(value.dtype), None
+
+
+def _with_bias(mask: torch.Tensor | None, bias: torch.Tensor) -> torch.Tensor:
+    if mask is None:
+        return bias
+    return torch.where(mask, bias, -torch.inf) if mask.dtype == torch.bool else bias + mask
+
+
+def _working_type(query: torch.Tensor, value: torch.Tensor) -> torch.dtype:
+    if torch.is_autocast_enabled(query.device.type):
+        return torch.get_autocast_dtype(query.device.type)
+    if value.dtype != torch.float32:
+        return value.dtype
+    warnings.warn(
+        "memhammer rounds this float32 model's queries, keys and values to float16; "
+        "load it with dtype=torch.bfloat16 or torch.float16 to avoid the copies",
+        stacklevel=1,
+    )
+    return torch.float16
