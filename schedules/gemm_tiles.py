@@ -54,7 +54,7 @@ _HALF = {
     "hopper_wgmma": (
         GemmTiles(8, 16, 256, 64, 4),
         GemmTiles(8, 16, 128, 64, 3),
-        GemmTiles(8, 16, 64, 64, 4),
+        GemmTiles(8, 16, 64, 64, 3),
         GemmTiles(4, 16, 64, 64, 4),
     ),
 }

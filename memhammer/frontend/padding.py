@@ -23,7 +23,7 @@ from memhammer.ir.stmt import Alloc, Body, For, Let, Stmt, rewrite, statements
 
 @dataclass(frozen=True)
 class _Edge:
-    """A tile's elements with `index[dim] * sign + rest < 0`. `rest` is fixed while the tile lives."""
+    """A tile's elements with `index[dim] * sign + rest < 0`. `rest` is fixed in its life."""
 
     dim: int
     sign: int
@@ -38,11 +38,12 @@ def pad_edges(body: Body, kernel: Kernel) -> Body:
     edges = dict(_tile_edges(body, kernel))
     zero_past: dict[Buffer, set[_Edge]] = {}
     changed: dict[Stmt, Nest] = {}
+    nonzero = {factor for _, extent in kernel.grid.values() for factor in _factors(extent)}
     filling = set(_fillers(body, _writers(body)))
     for nest in statements(body):
         if isinstance(nest, Nest) and nest.guard is not ops.TRUE:
             own = edges.get(nest.buffer, set())
-            changed[nest], zeroed = _padded(nest, own, zero_past)
+            changed[nest], zeroed = _padded(nest, own, zero_past, nonzero)
             if nest in filling:
                 zero_past[nest.buffer] = zeroed
     return rewrite(body, lambda stmt: [changed.get(stmt, stmt)])
@@ -150,15 +151,20 @@ def _is_inside(element: Expr) -> bool:
     return on_chip and all(index.lo >= 0 and index.hi < size.lo for index, size in pairs)
 
 
-def _is_harmless(*exprs: Expr) -> bool:
-    """Whether evaluating these is safe whatever the guard says."""
-    divides = any(
-        e.op in ("div", "mod", "floordiv", "floormod")
-        and not dtypes.is_float(e.dtype)
-        and e.args[1].lo <= 0
-        for e in walk(*exprs)
-    )
-    return not divides and all(map(_is_inside, loads(*exprs)))
+def _factors(index: Expr) -> set[Expr]:
+    parts, constant = terms(index)
+    if index.op == "sum" and len(parts) == 1 and not constant:
+        return _factors(*parts)
+    if index.op == "mul" or (index.op == "cast" and index.dtype == "int64"):
+        return {factor for arg in index.args for factor in _factors(arg)}
+    return {index} if index.lo <= 0 else set()
+
+
+def _is_harmless(expr: Expr, nonzero: set[Expr]) -> bool:
+    """Whether it can be evaluated whatever the guard says."""
+    divisions = (e for e in walk(expr) if e.op in ("div", "mod", "floordiv", "floormod"))
+    divisors = (e.args[1] for e in divisions if not dtypes.is_float(e.dtype))
+    return all(_factors(x) <= nonzero for x in divisors) and all(map(_is_inside, loads(expr)))
 
 
 def _zero_where_false(value: Expr, zero_past: dict[Buffer, set[_Edge]]) -> set[Expr]:
@@ -173,14 +179,14 @@ def _zero_where_false(value: Expr, zero_past: dict[Buffer, set[_Edge]]) -> set[E
 
 
 def _padded(
-    nest: Nest, edges: set[_Edge], zero_past: dict[Buffer, set[_Edge]]
+    nest: Nest, edges: set[_Edge], zero_past: dict[Buffer, set[_Edge]], nonzero: set[Expr]
 ) -> tuple[Nest, set[_Edge]]:
-    """The nest without the guards that it doesn't need, and the edges past which it writes zeros."""
-    if nest.guard.buffers or not _is_inside(nest.target) or not _is_harmless(nest.guard):
+    """The nest without needless guards, and the edges past which it writes zeros."""
+    if nest.guard.buffers or not _is_inside(nest.target) or not _is_harmless(nest.guard, nonzero):
         return nest, set()
     comparisons = _comparisons(nest)
     past = {edge.at(nest.target) for edge in edges}
-    harmless = _is_harmless(nest.value)
+    harmless = _is_harmless(nest.value, nonzero)
     if nest.buffer in nest.value.buffers:
         if harmless and nest.value.op == "add" and nest.value.args[0] is nest.target:
             past |= _zero_where_false(nest.value.args[1], zero_past)
