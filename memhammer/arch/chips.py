@@ -24,6 +24,7 @@ class Arch:
     collective_loads: tuple[CollectiveLoad, ...] = ()
     dot2: tuple[str, ...] = ()  # element types with a two-element dot product
     async_copy_bytes: tuple[int, ...] = ()  # sizes that can go from global to shared directly
+    copies_in_lane_order: bool = False  # such a copy fills consecutive places, lane by lane
     group_products: bool = False  # four waves multiply together, from shared memory (wgmma)
     features: frozenset[str] = frozenset()  # instructions that only the back end asks about
     max_threads: int = 1024
@@ -42,6 +43,8 @@ _CDNA4 = replace(
     matrix=instructions.MFMA_DOUBLE_K + instructions.MFMA,
     collective_loads=instructions.DS_READ_TRANSPOSED,
     dot2=("float16", "bfloat16"),
+    async_copy_bytes=(16,),
+    copies_in_lane_order=True,
     features=frozenset({"bf16_convert"}),
 )
 _RDNA3 = Arch(

@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from memhammer.arch import MatrixInstruction
 from memhammer.backend.amd_lanes import AmdLanes
 from memhammer.backend.arithmetic import Value, i32, llvm_type
 from memhammer.errors import CompileError
-from memhammer.ir import intrinsics
-from memhammer.ir.expr import Expr
+from memhammer.ir import dtypes, intrinsics
+from memhammer.ir.expr import Buffer, Expr
 
 _NO = Value("i1", "false")
+_NO_LOADS_LEFT = 0x0F70  # vmcnt(0), with the other counters at their maximum
+_BUFFER_BYTES, _RAW_BUFFER = (1 << 31) - 1, 0x20000  # a resource's size and format word
+# We place the waits for copies to LDS. Unless told so, LLVM waits for all of them at every read.
+_NOT_A_COPY = ", !alias.scope !8, !noalias !6"
+_NAN, _UPPER_HALVES = 0x7FC00000, 0x07060302
 _NATIVE_MATH = {"exp2": "exp2", intrinsics.RECIPROCAL: "rcp", "rsqrt": "rsq"}
 
 
@@ -37,6 +43,7 @@ class AmdGenerator(AmdLanes):
             "!llvm.module.flags = !{!2}",
             '!2 = !{i32 1, !"amdhsa_code_object_version", i32 500}',
             '!3 = !{!"amdgpu-synchronize-as", !"local"}',
+            '!4 = !{!"lds"}\n!5 = !{!"copies", !4}\n!6 = !{!5}\n!7 = !{!"reads", !4}\n!8 = !{!7}',
         )
         return attributes, "\n".join(tail)
 
@@ -47,15 +54,21 @@ class AmdGenerator(AmdLanes):
                 return self._matrix(instruction, *args)
         for load in self.arch.collective_loads:
             if load.name == name:
-                return self.bitcast(
-                    self.call(f"<{load.count} x i16>", load.symbol, *args), llvm_type(call.dtype)
-                )
+                words = self.call(f"<{load.count} x i16>", load.symbol, *args)
+                self.lines[-1] += _NOT_A_COPY
+                return self.bitcast(words, llvm_type(call.dtype))
         match name:
             case intrinsics.BARRIER | intrinsics.GLOBAL_BARRIER:
                 only_lds = ", !mmra !3" * (name == intrinsics.BARRIER)
                 return self._fenced("workgroup", "llvm.amdgcn.s.barrier", only_lds)
             case intrinsics.WAVE_SYNC:
                 return self._fenced("wavefront", "llvm.amdgcn.wave.barrier", "")
+            case intrinsics.COPY_IN_ORDER:
+                return self._copy_to_lds(dtypes.size(call.args[0].value.dtype), *args)
+            case intrinsics.COPY_COMMIT:
+                return Value("void", "")
+            case intrinsics.COPY_WAIT:  # the hardware counts all loads together, not groups
+                return self.call("void", "llvm.amdgcn.s.waitcnt", i32(_NO_LOADS_LEFT))
             case intrinsics.UNIFORM:
                 return self.call("i32", "llvm.amdgcn.readfirstlane", *args)
             case intrinsics.SHUFFLE:
@@ -82,6 +95,46 @@ class AmdGenerator(AmdLanes):
         raise CompileError(
             f"{self.arch.name} has no '{name}'", "lower the program for this architecture"
         )
+
+    def narrow_pair(self, pair: Sequence[Expr], dtype: str) -> Value:
+        if dtype != "bfloat16" or "bf16_convert" in self.arch.features:
+            return super().narrow_pair(pair, dtype)
+        low, high = map(self._rounded_to_bf16, pair)
+        return self.call("i32", "llvm.amdgcn.perm", high, low, i32(_UPPER_HALVES))
+
+    def _rounded_to_bf16(self, expr: Expr) -> Value:
+        """To nearest even, in the word's upper half. A NaN must not be rounded into a number."""
+        value = self.expr(expr)
+        bits = self.bitcast(value, "i32")
+        source = self.definitions.get(expr, expr)
+        never_negative = source.op == "call" and source.value == "exp2"
+        if never_negative:  # so every NaN is above every number
+            bits = self.call("i32", "llvm.umin", bits, i32(_NAN))
+        odd = self.make("i32", f"and {self.make('i32', f'lshr {bits}, 16')}, 1")
+        rounded = self.make("i32", f"add {self.make('i32', f'add {bits}, {odd.name}')}, 32767")
+        if never_negative:
+            return rounded
+        return self.choose(self.make("i1", f"fcmp uno {value}, 0.0"), i32(_NAN), rounded)
+
+    def _copy_to_lds(
+        self, size: int, target: Value, base: Value, step: Value, present: Value
+    ) -> Value:
+        """A buffer load gives zeros past the end of its resource, which is how it is guarded."""
+        target, base = (self.call(x.type, "llvm.amdgcn.readfirstlane", x) for x in (target, base))
+        shape = Value("i16", "0"), Value("i64", str(_BUFFER_BYTES)), i32(_RAW_BUFFER)
+        resource = self.call("ptr addrspace(8)", "llvm.amdgcn.make.buffer.rsrc", base, *shape)
+        offset = self.choose(present, self.make("i32", f"mul {step}, {size}"), i32(-(1 << 31)))
+        args = resource, target, i32(16), offset, i32(0), i32(0), i32(0)
+        done = self.call("void", "llvm.amdgcn.raw.ptr.buffer.load.lds", *args)
+        self.lines[-1] += ", !alias.scope !6"
+        return done
+
+    def load(self, buffer: Buffer, index: Expr, dtype: str) -> Value:
+        first = len(self.lines)
+        value = super().load(buffer, index, dtype)
+        for line in range(first, len(self.lines)) if buffer.scope == "shared" else ():
+            self.lines[line] += _NOT_A_COPY * (" = load " in self.lines[line])
+        return value
 
     def _fenced(self, scope: str, barrier: str, note: str) -> Value:
         """Without the fences, nothing waits for a store before the barrier."""

@@ -3,33 +3,22 @@
 from __future__ import annotations
 
 import functools
-import os
 import re
-import shutil
 import subprocess
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 
+from memhammer import _toolchain
 from memhammer.errors import CompileError
 
 OLDEST = 16  # earlier versions refuse code object version 5
 _INSTALL = "install one with: sudo apt-get install lld-19"
 
 
-def _candidates(rocm: str, path: str) -> Iterator[str | None]:
-    yield from (
-        shutil.which("ld.lld", path=str(Path(rocm, folder)))
-        for folder in ("llvm/bin", "lib/llvm/bin")
-    )
-    yield from (shutil.which(f"ld.lld{suffix}", path=path) for suffix in ("-19", ""))
-    yield from (shutil.which(f"ld.lld-{version}", path=path) for version in range(30, 6, -1))
-
-
 @functools.cache
 def _find(rocm: str, path: str) -> str:
     too_old = ""
-    for linker in filter(None, _candidates(rocm, path)):
+    for linker in _toolchain.linkers(rocm, path):
         try:
             banner = subprocess.run(
                 [linker, "--version"], capture_output=True, text=True, check=False
@@ -49,7 +38,7 @@ def _find(rocm: str, path: str) -> str:
 
 
 def find_linker() -> str:
-    return _find(os.environ.get("ROCM_PATH", "/opt/rocm"), os.environ.get("PATH", os.defpath))
+    return _find(*_toolchain.linker_places())
 
 
 def link(code: bytes) -> bytes:

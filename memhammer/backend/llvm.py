@@ -277,13 +277,14 @@ class Generator(Arithmetic):
         element = expr.args[0].dtype
         if not narrows or element not in dtypes.HALF_TYPES:
             return self.vector([self.expr(arg) for arg in expr.args])
-        wide = [self.expr(source.args[0]) for source in sources]
+        wide = [source.args[0] for source in sources]
         words = [self.narrow_pair(wide[i : i + 2], element) for i in range(0, len(wide), 2)]
         return self.bitcast(self.vector(words), llvm_type(expr.dtype))
 
-    def narrow_pair(self, pair: Sequence[Value], dtype: str) -> Value:
+    def narrow_pair(self, pair: Sequence[Expr], dtype: str) -> Value:
         kind = "<2 x half>" if dtype == "float16" else "<2 x bfloat>"
-        return self.bitcast(self.make(kind, f"fptrunc {self.vector(pair)} to {kind}"), "i32")
+        wide = self.vector([self.expr(value) for value in pair])
+        return self.bitcast(self.make(kind, f"fptrunc {wide} to {kind}"), "i32")
 
     def _lazy_select(self, condition: Expr, a: Expr, b: Expr) -> Value:
         yes, no, end = (self.new_label() for _ in range(3))

@@ -1,32 +1,13 @@
-"""Assemble PTX into a cubin, with the ptxas of CUDA or the copy that PyTorch installs with Triton."""
+"""Assemble PTX into a cubin."""
 
 from __future__ import annotations
 
-import importlib.util
-import os
-import shutil
 import subprocess
 import tempfile
 from pathlib import Path
 
+from memhammer._toolchain import find_ptxas
 from memhammer.errors import CompileError
-
-
-def find_ptxas() -> str | None:
-    folders = [
-        os.environ.get("PATH", os.defpath),
-        str(Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")),
-    ]
-    for package, inside in (
-        ("triton", "backends/nvidia/bin"),
-        ("nvidia", "cu13/bin"),
-        ("nvidia", "cuda_nvcc/bin"),
-    ):
-        spec = importlib.util.find_spec(package)
-        folders += [
-            str(Path(root, inside)) for root in (spec and spec.submodule_search_locations) or ()
-        ]
-    return shutil.which("ptxas", path=os.pathsep.join(folders))
 
 
 def assemble(ptx: str, arch: str) -> tuple[bytes, str]:

@@ -22,6 +22,9 @@ SHUFFLE_XOR = "shuffle_xor"  # (word, constant) the word of lane ^ constant
 ANY = "any"  # (bool) whether it holds in any lane
 
 COPY_ASYNC = "copy_async"  # (shared address, global address, bytes, bool) zeros where false
+# (shared address, global address, elements past it, bool) The same for 16 bytes, where the lanes'
+# shared addresses are consecutive and their global address is one.
+COPY_IN_ORDER = "copy_in_order"
 COPY_COMMIT = "copy_commit"  # () closes a group of asynchronous copies
 COPY_WAIT = "copy_wait"  # (n) waits until at most n groups are unfinished
 

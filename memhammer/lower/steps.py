@@ -25,11 +25,12 @@ from memhammer.ir.stmt import (
 )
 from memhammer.lower import stores
 from memhammer.lower.context import Context
+from memhammer.lower.direct import copy_in_lane_order
 from memhammer.lower.evaluate import Evaluator, moves_with, scalar
 from memhammer.lower.matrix import multiply
 from memhammer.lower.reductions import reduce
+from memhammer.plan.direct import direct_copy
 from memhammer.plan.effects import effects
-from memhammer.plan.pipeline import direct_copy
 from memhammer.plan.steps import Ahead, Product, Signal, Sync, Variant, Work
 
 Chosen = Sequence[tuple[Work, Variant]]
@@ -186,8 +187,11 @@ def _write_ahead(context: Context, step: Ahead, chosen: Chosen) -> None:
                         context.emitter.emit(
                             Store(holder, (position,), evaluator.load(access, batch, first))
                         )
-        elif source := direct_copy(variant, context.plan.arch):
-            stores.copy_directly(context, variant, source, evaluator)
+        elif source := direct_copy(variant, context.plan.arch, context.threads):
+            in_order = context.plan.arch.copies_in_lane_order
+            (copy_in_lane_order if in_order else stores.copy_directly)(
+                context, variant, source, evaluator
+            )
         else:
             stores.store_memory(context, work, variant, evaluator)
 
@@ -207,7 +211,11 @@ def _write_lookups(context: Context, step: Ahead, chosen: Chosen) -> None:
                     if guard is not ops.FALSE:
                         entries.setdefault(key, (buffer, offset, []))[2].append(guard)
     for key, (buffer, offset, guards) in entries.items():
-        value = ops.select(ops.any_of(guards), ops.load(buffer, [offset]), const(0, buffer.dtype))
+        wanted = ops.any_of(guards)
+        if context.threads.lane in wanted.vars - key[0].vars and context.threads.lane_bits:
+            # An entry that all lanes share is read for all of them, and so stays a scalar.
+            wanted = context.emitter.bind(ops.call(intrinsics.ANY, "bool", wanted), "wanted")
+        value = ops.select(wanted, ops.load(buffer, [offset]), const(0, buffer.dtype))
         register = ops.load(context.holders[key], [const(0)])
         context.emitter.write(register, context.emitter.read(value, buffer.name + "_value"))
     context.emitter.save(set(context.holders.values()))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from memhammer.arch import Arch
 from memhammer.frontend import Kernel, Nest
@@ -18,17 +18,19 @@ from memhammer.plan.effects import effects
 from memhammer.plan.forward import forward_fragments
 from memhammer.plan.layouts import Layouts, infer_layouts
 from memhammer.plan.partial_sums import find_partial_sums
-from memhammer.plan.pipeline import Pipelines, direct_copy, expose_copies
+from memhammer.plan.pipeline import Pipelines, expose_copies
 from memhammer.plan.products import with_guards_in_factors
 from memhammer.plan.rescaling import with_skip
-from memhammer.plan.steps import Ahead, Plan, Product, RegisterTile, Sync, Work
+from memhammer.plan.steps import Ahead, Plan, Product, RegisterTile, SharedTile, Sync, Work
 from memhammer.plan.threads import Threads
+from memhammer.plan.vectors import InnerDims
 from memhammer.plan.works import Dealer
 
 __all__ = ["Plan", "make_plan"]
 
 MOST_REGISTERS = 1024  # elements of one tile in each lane
 MOST_OPERATIONS = 1 << 15  # that one statement unrolls to in each lane
+_RESIDENT_WAVES = 8  # that LDS should leave room for: two for each of four SIMDs
 
 
 def make_plan(kernel: Kernel, arch: Arch) -> Plan:
@@ -56,30 +58,47 @@ def make_plan(kernel: Kernel, arch: Arch) -> Plan:
         if nests[nest] and not grouped:
             works[nest] = with_skip(work, nests, registers)
     body = rewrite(body, lambda stmt: [works[stmt] if isinstance(stmt, Nest) else stmt])
-    pipelines = Pipelines(arch, threads.count)
+    pipelines = Pipelines(arch, threads)
     body = pipelines.build(body)
     depths = {work: nests[nest] for nest, work in works.items()}
-    used = {buffer for buffer, _ in effects(*statements(body))}
-    tiles = {}
-    for buffer in _allocated(body):
-        if buffer.scope == "shared" and buffer in used:
-            tiles[buffer] = shared.lay_out(buffer, inner.get(buffer, 0), depths, threads, arch)
-        if ring := pipelines.rings.get(buffer):
-            tiles[buffer] = dataclasses.replace(tiles[buffer], slots=ring.stages, index=ring.var)
-    tiles, lds_bytes = lds.place(body, tiles, arch)
+    tiles, lds_bytes = _shared_tiles(body, inner, depths, pipelines)
     body = Barriers(body, tiles, conversions.scratch, threads.per_thread).place(body)
     if grouped:
         body = groups.place_waits(
-            rewrite(body, lambda stmt: _published(stmt, works.values(), arch))
+            rewrite(body, lambda stmt: _published(stmt, works.values(), pipelines))
         )
     notes = tuple(dict.fromkeys(conversions.notes + pipelines.notes))
     return Plan(kernel, arch, threads, body, registers, tiles, lds_bytes, notes)
 
 
-def _published(stmt: Stmt, works: Iterable[Work], arch: Arch) -> list[Stmt]:
+def _shared_tiles(
+    body: Body, inner: InnerDims, depths: Mapping[Work, int], pipelines: Pipelines
+) -> tuple[dict[Buffer, SharedTile], int]:
+    """Padding saves the registers that a swizzle's addresses take, so use it where it is free."""
+    arch, used = pipelines.arch, {buffer for buffer, _ in effects(*statements(body))}
+    swizzled, padded = {}, {}
+    for tile in (
+        buffer for buffer in _allocated(body) if buffer.scope == "shared" and buffer in used
+    ):
+        in_order = arch.copies_in_lane_order and tile in pipelines.direct
+        options = shared.lay_out(
+            tile, inner.get(tile, 0), depths, pipelines.threads, arch, in_order
+        )
+        if ring := pipelines.rings.get(tile):
+            options = [dataclasses.replace(o, slots=ring.stages, index=ring.var) for o in options]
+        swizzled[tile], padded[tile] = options[0], options[-1]
+    tight = lds.place(body, swizzled, arch)
+    if padded == swizzled:
+        return tight
+    roomy = lds.place(body, padded, dataclasses.replace(arch, lds_bytes=2 * arch.lds_bytes))
+    wanted = -(-_RESIDENT_WAVES * arch.wave // pipelines.threads.count)
+    return roomy if arch.lds_bytes // roomy[1] >= min(arch.lds_bytes // tight[1], wanted) else tight
+
+
+def _published(stmt: Stmt, works: Iterable[Work], pipelines: Pipelines) -> list[Stmt]:
     """Group products see ordinary stores only after a fence. Asynchronous copies need none."""
     if isinstance(stmt, Ahead) and stmt.kind == "issue":
-        stores = [w for w in stmt.works if not all(direct_copy(v, arch) for v in w.variants)]
+        stores = [w for w in stmt.works if not pipelines.always_direct(w)]
     else:
         stores = [stmt] if isinstance(stmt, Work) else []
     tiles = (work.nest.buffer for work in stores if work.nest.buffer.scope == "shared")

@@ -30,9 +30,11 @@ from memhammer.ir.stmt import (
     with_bodies,
 )
 from memhammer.plan import groups, rings
+from memhammer.plan.direct import direct_copy
 from memhammer.plan.effects import effects
-from memhammer.plan.steps import Ahead, Variant, Work
+from memhammer.plan.steps import Ahead, Work
 from memhammer.plan.streams import ahead, data_loads
+from memhammer.plan.threads import Threads
 
 
 def expose_copies(stmt: Stmt) -> list[Stmt]:
@@ -70,21 +72,10 @@ def _reads_ahead(nest: Nest, loop: For) -> bool:
     )
 
 
-def direct_copy(variant: Variant, arch: Arch) -> Expr | None:
-    """The load, if the variant only moves whole vectors of it, or zeros, into shared memory."""
-    value = variant.nest.value
-    if value.op == "select" and value.args[2] is const(0, value.dtype):
-        value = value.args[1]
-    read, write = variant.reads.get(value), variant.write
-    if not (read and write and read.buffer.scope == "global" and write.buffer.scope == "shared"):
-        return None
-    alike = (read.axis, read.width, read.backwards) == (write.axis, write.width, write.backwards)
-    return value if alike and read.size in arch.async_copy_bytes else None
-
-
 class Pipelines:
-    def __init__(self, arch: Arch, threads: int) -> None:
-        self.arch, self.groups = arch, threads // (groups.WAVES * arch.wave)
+    def __init__(self, arch: Arch, threads: Threads) -> None:
+        self.arch, self.threads = arch, threads
+        self.direct: set[Buffer] = set()  # tiles that the chip fills by itself
         self.rings: dict[Buffer, For] = {}
         self.notes: list[str] = []
 
@@ -129,7 +120,11 @@ class Pipelines:
 
     def _can_ring(self, work: Work, loop: For) -> bool:
         nest, tile = work.nest, work.nest.buffer
-        if loop.divergent or nest.site.local_stage or not direct_copy(work.variants[0], self.arch):
+        if (
+            loop.divergent
+            or nest.site.local_stage
+            or not direct_copy(work.variants[0], self.arch, self.threads)
+        ):
             return False
         users = [s for s in statements(loop.body) if any(b is tile for b, _ in effects(s))]
         alone = not any((tile, True) in effects(user) for user in users[1:])
@@ -144,15 +139,18 @@ class Pipelines:
             for i, s in enumerate(earlier)
             if type(s) is Work and self._can_join(s, earlier[i + 1 :], loop)
         ]
+        self.direct |= {work.nest.buffer for work in works + once}
         earlier[:] = [stmt for stmt in earlier if stmt not in once]
         # Signals cost more than a barrier, and pay only where several groups can drift apart.
-        drifts = self.groups > 1 and rings.first_group_product(list(loop.body))
-        if loop.stages > 2 and drifts and all(map(self._always_direct, works)):
+        drifts = self.threads.count > groups.WAVES * self.arch.wave and rings.first_group_product(
+            list(loop.body)
+        )
+        if loop.stages > 2 and drifts and all(map(self.always_direct, works)):
             return rings.by_signals(loop, works, once)
         return rings.in_step(loop, works, once)
 
-    def _always_direct(self, work: Work) -> bool:
-        return all(direct_copy(variant, self.arch) for variant in work.variants)
+    def always_direct(self, work: Work) -> bool:
+        return all(direct_copy(variant, self.arch, self.threads) for variant in work.variants)
 
     def _can_join(self, work: Work, between: list[Stmt], loop: For) -> bool:
         """Whether a copy in front of the loop fills a tile that only the loop reads."""
@@ -160,7 +158,7 @@ class Pipelines:
         readers = sum((tile, False) in effects(stmt) for stmt in inner)
         changed = {buffer for buffer, writes in effects(*statements(between), *inner) if writes}
         steady = changed.isdisjoint({tile, *buffers_read(work.nest)})
-        return self._always_direct(work) and steady and readers + 1 == self.uses[tile]
+        return self.always_direct(work) and steady and readers + 1 == self.uses[tile]
 
     def _through_registers(self, loop: For, works: list[Work], body: list[Stmt]) -> list[Stmt]:
         """Change `body` in place, and return what must come before the loop."""

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from memhammer.arch import Arch, Phases
+from memhammer.arch import Arch
 from memhammer.arch.banks import BANK_BYTES
 from memhammer.frontend import Nest
 from memhammer.ir import dtypes, sample
@@ -18,6 +18,7 @@ from memhammer.ir.rewrite import substitute
 from memhammer.ir.sample import Points
 from memhammer.layout import Layout, Swizzle
 from memhammer.plan import groups, products, vectors
+from memhammer.plan.conflicts import BankSearch, Probe
 from memhammer.plan.layouts import Layouts
 from memhammer.plan.steps import Access, Product, SharedTile, Work
 from memhammer.plan.threads import Batch, Threads
@@ -30,34 +31,31 @@ _SAMPLES = 6  # of each access's instructions
 def choose_inner_dims(
     nests: Mapping[Nest, int], layouts: Layouts, threads: Threads, arch: Arch
 ) -> dict[Buffer, int]:
-    """Fragments cannot change how they are spread, so their accesses decide. Copies then follow,
-    and otherwise the tile keeps the order of the global memory that it comes from."""
+    """A tile keeps the order of the global memory that it comes from, unless its fragments, which
+    cannot change how they are spread, are read in fewer instructions the other way round."""
     users: dict[Buffer, list[Nest]] = {}
     for nest in nests:
-        for tile in {a.value for a in (nest.target, *nest.sources) if a.value.scope == "shared"}:
-            users.setdefault(tile, []).append(nest)
+        for tile in dict.fromkeys(access.value for access in (nest.target, *nest.sources)):
+            if tile.scope == "shared":
+                users.setdefault(tile, []).append(nest)
     inner = {tile: _natural_dim(tile, found) for tile, found in users.items()}
+
+    def accesses(tile: Buffer, dim: int) -> list[tuple[Access, int]]:
+        dealer = Dealer(arch, threads, layouts, {**inner, tile: dim})
+        works = ((dealer.work(nest, False, False), nests[nest]) for nest in users[tile])
+        return [(a, d) for work, d in works for a in work.variants[0].accesses if a.buffer is tile]
+
+    def cost(tile: Buffer, dim: int) -> float:
+        return sum(_LOOP_WEIGHT**depth * instructions(a) for a, depth in accesses(tile, dim))
+
     for tile, found in users.items():
-        fixed = [nest for nest in found if nest.tiles()]
-        if any(
-            n in layouts.tilings and groups.could_be_group(n, layouts.tilings[n], threads, arch)
-            for n in fixed
-        ):
-            continue
-
-        def cost(dim: int, tile: Buffer = tile, found: list[Nest] = found) -> float:
-            dealer = Dealer(arch, threads, layouts, {**inner, tile: dim})
-            works = [
-                (dealer.work(nest, False, False), _LOOP_WEIGHT ** nests[nest]) for nest in found
-            ]
-            accesses = (
-                (a, w) for work, w in works for a in work.variants[0].accesses if a.buffer is tile
-            )
-            return sum(weight * instructions(access) for access, weight in accesses)
-
-        dims = [dim for dim, size in enumerate(tile.extents) if size > 1 and dim != inner[tile]]
-        if fixed and dims:
-            inner[tile] = min([inner[tile], *dims], key=cost)
+        tilings = [(nest, layouts.tilings[nest]) for nest in found if nest in layouts.tilings]
+        grouped = any(groups.could_be_group(*pair, threads, arch) for pair in tilings)
+        others = [dim for dim, size in enumerate(tile.extents) if size > 1 and dim != inner[tile]]
+        if others and not grouped and any(nest.tiles() for nest in found):
+            fragments = [a for a, _ in accesses(tile, inner[tile]) if a.map.layout]
+            if not all(a.collective or a.size == vectors.WIDEST for a in fragments):
+                inner[tile] = min([inner[tile], *others], key=functools.partial(cost, tile))
     return inner
 
 
@@ -84,22 +82,6 @@ def _natural_dim(tile: Buffer, users: list[Nest]) -> int:
     return max(len(tile.shape) - 1, 0)
 
 
-@dataclass(frozen=True)
-class Probe:
-    """Sample instructions of one access: [instruction, lane] coordinates for each dimension."""
-
-    indices: Sequence[Points]
-    active: np.ndarray[tuple[int, ...], np.dtype[np.bool_]]
-    size: int
-    phases: Phases
-    weight: float  # instructions that each sample stands for
-
-    def conflicts(self, offsets: Points, element_bytes: int) -> float:
-        return self.weight * self.phases.extra_cycles(
-            offsets * element_bytes, self.size, self.active
-        )
-
-
 def probe(access: Access, threads: Threads, arch: Arch, weight: float = 1) -> Probe:
     """What the first wave does."""
     lanes = np.arange(arch.wave)
@@ -108,7 +90,7 @@ def probe(access: Access, threads: Threads, arch: Arch, weight: float = 1) -> Pr
         values[index], lanes = lanes % index.extent, lanes // index.extent
     present = lanes == 0
     rows, masks = [], []
-    points = list(itertools.islice(_instruction_starts(access), 64))
+    points = list(itertools.islice(instruction_starts(access), 64))
     for batch, start in points[:: -(-len(points) // _SAMPLES)]:
         where = batch.at(start)
         rows.append(
@@ -127,7 +109,7 @@ def probe(access: Access, threads: Threads, arch: Arch, weight: float = 1) -> Pr
     )
 
 
-def _instruction_starts(access: Access) -> Iterator[tuple[Batch, dict[Expr, int]]]:
+def instruction_starts(access: Access) -> Iterator[tuple[Batch, dict[Expr, int]]]:
     slots = access.collective.slots if access.collective else ()
     for batch in [access.collective.source] if access.collective else access.map.batches:
         for point in access.map.only(access.element.vars).points(access.steps):
@@ -136,65 +118,44 @@ def _instruction_starts(access: Access) -> Iterator[tuple[Batch, dict[Expr, int]
 
 
 def lay_out(
-    tile: Buffer, inner: int, works: Mapping[Work, int], threads: Threads, arch: Arch
-) -> SharedTile:
+    tile: Buffer,
+    inner: int,
+    works: Mapping[Work, int],
+    threads: Threads,
+    arch: Arch,
+    in_order: bool,
+) -> list[SharedTile]:
+    """The tile swizzled and, if that is as free of conflicts, also padded.
+
+    A tile that is filled `in_order` may only be swizzled within its rows.
+    """
     shape, size = list(tile.extents) or [1], dtypes.size(tile.dtype)
     if any(isinstance(work, Product) and tile in read_directly(work) for work in works):
         width = groups.panel_width(tile, inner)
         flips = tuple((6 + bit, 8 << bit) for bit in range(width.bit_length() - 4))
         count = -(-tile.count // 512) * 512
-        return SharedTile(Layout.dense(shape, inner, width), Swizzle(flips), count, 1024)
-    accesses = [
-        (a, d) for w, d in works.items() for v in w.variants for a in v.accesses if a.buffer is tile
-    ]
-    unit = max((access.width for access, _ in accesses), default=1)
+        return [SharedTile(Layout.dense(shape, inner, width), Swizzle(flips), count, 1024)]
+    accesses = [a for w in works for v in w.variants for a in v.accesses if a.buffer is tile]
+    unit = max((access.width for access in accesses), default=1)
     shape[inner] = -(-shape[inner] // unit) * unit
     panel = shape[inner] & -shape[inner]
     layout = Layout.dense(shape, inner, panel if panel * size >= vectors.WIDEST else None)
     hot = [(a, d) for w, d in works.items() for a in w.variants[0].accesses if a.buffer is tile]
     probes = [probe(a, threads, arch, _LOOP_WEIGHT**depth) for a, depth in hot if tile.shape]
-    count = math.prod(shape)
-    swizzle = _search(probes, layout, count, max(unit, BANK_BYTES // size), size)
+    search = BankSearch(probes, max(unit, BANK_BYTES // size), size)
+    swizzle, conflicts = search.swizzle(layout, shape[inner] if in_order else None)
     block = 1 << swizzle.flipped.bit_length()
-    return SharedTile(layout, swizzle, -(-count // block) * block, vectors.WIDEST)
+    count = -(-math.prod(shape) // block) * block
+    options = [SharedTile(layout, swizzle, count, vectors.WIDEST)]
+    in_loop = any(depth and access.map.layout for access, depth in hot)
+    if swizzle.flips and in_loop and not in_order:
+        if padded := search.padding(shape, inner, conflicts):
+            count = padded.offset([n - 1 for n in shape]) + 1
+            options.append(SharedTile(padded, Swizzle(), count, vectors.WIDEST))
+    return options
 
 
 def read_directly(product: Product) -> list[Buffer]:
     """The tiles that a group product reads by itself."""
     operands = products.operands(product.tiling, product.nest.value)
     return [e.value for e in operands[0 if product.a_in_shared else 1 :]] if product.group else []
-
-
-def _search(probes: Sequence[Probe], layout: Layout, count: int, unit: int, size: int) -> Swizzle:
-    """Flip the bank bits, above a whole vector, until no single change helps."""
-    offsets = [layout.offset(p.indices) for p in probes]
-    low = unit.bit_length() - 1
-    high = (max((p.phases.banks for p in probes), default=0) * BANK_BYTES // size).bit_length() - 1
-    sources = range(low + 1, (count - 1).bit_length())
-
-    def cost(flips: dict[int, int]) -> float:
-        swizzle = Swizzle(tuple(item for item in flips.items() if item[1]))
-        return sum(p.conflicts(swizzle(o), size) for p, o in zip(probes, offsets, strict=True))
-
-    best: dict[int, int] = {}
-    least = cost(best) if high > low else 0
-    shifted = [
-        {source: 1 << low + i for i, source in enumerate(sources[first : first + high - low])}
-        for first in range(len(sources))
-    ]
-    for flips in [{}, *sorted(shifted, key=cost)[:2]] if least else ():
-        current = cost(flips)
-        for source in [*sources, *sources] if current else ():
-            options = ({**flips, source: m << low} for m in range(1 << min(high, source) - low))
-            score, choice = min(((cost(option), option) for option in options), key=lambda o: o[0])
-            if score < current:
-                flips, current = choice, score
-            if not current:
-                break
-        if (current, _weight(flips)) < (least, _weight(best)):
-            best, least = flips, current
-    return Swizzle(tuple(sorted(item for item in best.items() if item[1])))
-
-
-def _weight(flips: dict[int, int]) -> int:
-    return sum(mask.bit_count() for mask in flips.values())

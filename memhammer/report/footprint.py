@@ -15,7 +15,7 @@ from memhammer.ir import dtypes, ops, sample
 from memhammer.ir.expr import Expr
 from memhammer.ir.sample import Points
 from memhammer.plan import Plan
-from memhammer.plan.shared import _instruction_starts
+from memhammer.plan.shared import instruction_starts
 from memhammer.plan.steps import Access
 from memhammer.plan.threads import Threads
 from memhammer.plan.vectors import global_offset
@@ -52,7 +52,7 @@ def footprint(access: Access, team: Team, plan: Plan) -> Footprint:
     numbers = np.arange(-(-plan.threads.count // wave) * wave)
     threads = thread_values(plan.threads, numbers)
     working = plan.threads.members(team)[1] if team is Team.FIRST else plan.threads.count
-    every = list(_instruction_starts(access))
+    every = list(instruction_starts(access))
     starts = every[:_MOST_INSTRUCTIONS]
     shape = (len(starts), len(numbers))
     coordinates = {axis: np.empty(shape, np.int64) for axis in access.map.offsets}
