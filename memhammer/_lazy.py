@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import importlib
+import importlib.util
 import sys
 from collections.abc import Mapping
+from importlib.machinery import PathFinder
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 
 def export(package: str, homes: Mapping[str, str]) -> None:
     """Give the package each name in `homes`, from the submodule that it maps to ("" for itself)."""
+    if package.partition(".")[0] != "memhammer":
+        return _step_aside(package)
 
     class Package(ModuleType):
         def __getattr__(self, name: str) -> Any:
@@ -29,3 +34,15 @@ def export(package: str, homes: Mapping[str, str]) -> None:
             return sorted({*vars(self), *homes})
 
     sys.modules[package].__class__ = Package
+
+
+def _step_aside(name: str) -> None:
+    """From the repository's root, `import kernels` finds our folder. Transformers means its own."""
+    root = Path(sys.modules[name].__path__[0]).resolve().parent
+    spec = PathFinder.find_spec(
+        name, [entry for entry in sys.path if Path(entry).resolve() != root]
+    )
+    if not (spec and spec.loader):
+        raise ModuleNotFoundError(f"No module named '{name}'; ours is memhammer.{name}", name=name)
+    sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[name])
