@@ -26,12 +26,21 @@ class Arch:
     async_copy_bytes: tuple[int, ...] = ()  # sizes that can go from global to shared directly
     copies_in_lane_order: bool = False  # such a copy fills consecutive places, lane by lane
     group_products: bool = False  # four waves multiply together, from shared memory (wgmma)
+    product_priority: bool = False  # its matrix units run beside its vector units
     features: frozenset[str] = frozenset()  # instructions that only the back end asks about
     max_threads: int = 1024
 
 
 _CDNA2 = Arch(
-    "gfx90a", "cdna2", "rocm", 64, 64 * KIB, banks.CDNA_BANKS, instructions.MFMA, dot2=("float16",)
+    "gfx90a",
+    "cdna2",
+    "rocm",
+    64,
+    64 * KIB,
+    banks.CDNA_BANKS,
+    instructions.MFMA,
+    dot2=("float16",),
+    product_priority=True,
 )
 _CDNA3 = replace(_CDNA2, name="gfx942", family="cdna3")
 _CDNA4 = replace(

@@ -65,6 +65,8 @@ class AmdGenerator(AmdLanes):
                 return self._fenced("wavefront", "llvm.amdgcn.wave.barrier", "")
             case intrinsics.COPY_IN_ORDER:
                 return self._copy_to_lds(dtypes.size(call.args[0].value.dtype), *args)
+            case intrinsics.PRIORITY:
+                return self.call("void", "llvm.amdgcn.s.setprio", Value("i16", args[0].name))
             case intrinsics.COPY_COMMIT:
                 return Value("void", "")
             case intrinsics.COPY_WAIT:  # the hardware counts all loads together, not groups

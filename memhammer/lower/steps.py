@@ -176,7 +176,10 @@ def _write_ahead(context: Context, step: Ahead, chosen: Chosen) -> None:
         _write_lookups(context, step, chosen)
         return
     for work, variant in chosen:
-        evaluator = Evaluator(context, work.site, variant, work, bindings, lookups=step.lookups)
+        held = work.held if step.kind == "issue" else frozenset()
+        evaluator = Evaluator(
+            context, work.site, variant, work, bindings, held, frozenset() if held else step.lookups
+        )
         if step.kind == "fetch":
             for access in (variant.reads[e] for e in variant.reads if e in work.held):
                 for batch in access.map.batches:
@@ -187,7 +190,7 @@ def _write_ahead(context: Context, step: Ahead, chosen: Chosen) -> None:
                         context.emitter.emit(
                             Store(holder, (position,), evaluator.load(access, batch, first))
                         )
-        elif source := direct_copy(variant, context.plan.arch, context.threads):
+        elif not held and (source := direct_copy(variant, context.plan.arch, context.threads)):
             in_order = context.plan.arch.copies_in_lane_order
             (copy_in_lane_order if in_order else stores.copy_directly)(
                 context, variant, source, evaluator

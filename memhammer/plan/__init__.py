@@ -11,7 +11,7 @@ from memhammer.frontend import Kernel, Nest
 from memhammer.ir import intrinsics
 from memhammer.ir.expr import Buffer
 from memhammer.ir.stmt import Alloc, Body, Control, For, Jump, Stmt, While, rewrite, statements
-from memhammer.plan import groups, lds, shared
+from memhammer.plan import groups, hints, lds, shared
 from memhammer.plan.barriers import Barriers, with_tests_inside
 from memhammer.plan.conversions import Conversions
 from memhammer.plan.effects import effects
@@ -65,8 +65,10 @@ def make_plan(kernel: Kernel, arch: Arch) -> Plan:
     body = Barriers(body, tiles, conversions.scratch, threads.per_thread).place(body)
     if grouped:
         body = groups.place_waits(
-            rewrite(body, lambda stmt: _published(stmt, works.values(), pipelines))
+            rewrite(body, lambda stmt: hints.published(stmt, works.values(), pipelines))
         )
+    if arch.product_priority:
+        body = rewrite(body, hints.with_priorities)
     notes = tuple(dict.fromkeys(conversions.notes + pipelines.notes))
     return Plan(kernel, arch, threads, body, registers, tiles, lds_bytes, notes)
 
@@ -85,7 +87,7 @@ def _shared_tiles(
             tile, inner.get(tile, 0), depths, pipelines.threads, arch, in_order
         )
         if ring := pipelines.rings.get(tile):
-            options = [dataclasses.replace(o, slots=ring.stages, index=ring.var) for o in options]
+            options = [dataclasses.replace(o, slots=ring[0], index=ring[1]) for o in options]
         swizzled[tile], padded[tile] = options[0], options[-1]
     tight = lds.place(body, swizzled, arch)
     if padded == swizzled:
@@ -93,18 +95,6 @@ def _shared_tiles(
     roomy = lds.place(body, padded, dataclasses.replace(arch, lds_bytes=2 * arch.lds_bytes))
     wanted = -(-_RESIDENT_WAVES * arch.wave // pipelines.threads.count)
     return roomy if arch.lds_bytes // roomy[1] >= min(arch.lds_bytes // tight[1], wanted) else tight
-
-
-def _published(stmt: Stmt, works: Iterable[Work], pipelines: Pipelines) -> list[Stmt]:
-    """Group products see ordinary stores only after a fence. Asynchronous copies need none."""
-    if isinstance(stmt, Ahead) and stmt.kind == "issue":
-        stores = [w for w in stmt.works if not pipelines.always_direct(w)]
-    else:
-        stores = [stmt] if isinstance(stmt, Work) else []
-    tiles = (work.nest.buffer for work in stores if work.nest.buffer.scope == "shared")
-    read = (shared.read_directly(work) for work in works if isinstance(work, Product))
-    fenced = not set(tiles).isdisjoint(itertools.chain(*read))
-    return [stmt, Sync(intrinsics.GROUP_PUBLISH)] if fenced else [stmt]
 
 
 def _allocated(body: Body) -> list[Buffer]:

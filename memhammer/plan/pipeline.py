@@ -76,7 +76,7 @@ class Pipelines:
     def __init__(self, arch: Arch, threads: Threads) -> None:
         self.arch, self.threads = arch, threads
         self.direct: set[Buffer] = set()  # tiles that the chip fills by itself
-        self.rings: dict[Buffer, For] = {}
+        self.rings: dict[Buffer, tuple[int, Expr]] = {}  # slots, and the index that picks one
         self.notes: list[str] = []
 
     def build(self, body: Body) -> Body:
@@ -108,23 +108,30 @@ class Pipelines:
                 f"the loop has {STAGES} but no auto_copy from global memory that can run ahead",
                 "put such a copy directly in the loop, with sources that the loop does not write",
             )
-        direct = [work for work in copies if self._can_ring(work, loop)]
-        ring = self._ring(loop, direct, earlier) if direct else rings.Ring([], list(loop.body), [])
+        ringed = [work for work in copies if self._can_ring(work, loop)]
+        direct = [work for work in ringed if self._is_direct(work)]
+        staged = [work for work in copies if work not in direct]
+        ring = rings.Ring([], list(loop.body), [])
+        if direct:
+            ring = self._ring(loop, direct, earlier)
+        elif loop.stages > 2 and ringed == copies:
+            self.rings |= {work.nest.buffer: (loop.stages - 1, loop.var) for work in copies}
+            ring, staged = rings.through_registers(loop, copies), []
         before, body = ring.before, ring.body
-        if staged := [work for work in copies if work not in direct]:
+        if staged:
             before += self._through_registers(loop, staged, body)
         hoisted = [s for s in body if isinstance(s, Alloc) and s.buffer in self.rings]
         yield from (*hoisted, *before)
         yield dataclasses.replace(loop, body=tuple(s for s in body if s not in hoisted), stages=1)
         yield from ring.after
 
+    def _is_direct(self, work: Work) -> bool:
+        fastest = direct_copy(work.variants[0], self.arch, self.threads)
+        return bool(fastest) and not work.site.local_stage
+
     def _can_ring(self, work: Work, loop: For) -> bool:
         nest, tile = work.nest, work.nest.buffer
-        if (
-            loop.divergent
-            or nest.site.local_stage
-            or not direct_copy(work.variants[0], self.arch, self.threads)
-        ):
+        if loop.divergent or tile.in_registers:
             return False
         users = [s for s in statements(loop.body) if any(b is tile for b, _ in effects(s))]
         alone = not any((tile, True) in effects(user) for user in users[1:])
@@ -133,7 +140,7 @@ class Pipelines:
         return users[0] is work and alone and len(users) == self.uses[tile] and (fresh or whole)
 
     def _ring(self, loop: For, works: list[Work], earlier: list[Stmt]) -> rings.Ring:
-        self.rings |= dict.fromkeys((work.nest.buffer for work in works), loop)
+        self.rings |= {work.nest.buffer: (loop.stages, loop.var) for work in works}
         once = [
             s
             for i, s in enumerate(earlier)
@@ -150,7 +157,11 @@ class Pipelines:
         return rings.in_step(loop, works, once)
 
     def always_direct(self, work: Work) -> bool:
-        return all(direct_copy(variant, self.arch, self.threads) for variant in work.variants)
+        return (
+            not work.held
+            and self._is_direct(work)
+            and all(direct_copy(variant, self.arch, self.threads) for variant in work.variants)
+        )
 
     def _can_join(self, work: Work, between: list[Stmt], loop: For) -> bool:
         """Whether a copy in front of the loop fills a tile that only the loop reads."""
@@ -163,9 +174,8 @@ class Pipelines:
     def _through_registers(self, loop: For, works: list[Work], body: list[Stmt]) -> list[Stmt]:
         """Change `body` in place, and return what must come before the loop."""
         if loop.stages > 2:
-            self.notes.append(
-                f"loop '{loop.var.value}': registers hold one iteration ahead, not {loop.stages - 1}"
-            )
+            names = ", ".join(f"'{work.nest.buffer.name}'" for work in works)
+            self.notes.append(f"loop '{loop.var.value}': {names} can run only one iteration ahead")
         held = {w: dataclasses.replace(w, held=data_loads(w.nest, loop.var)) for w in works}
         body[:] = [held.get(stmt, stmt) for stmt in body]  # type: ignore[call-overload]
         shared = [work for work in held.values() if not work.nest.buffer.in_registers]

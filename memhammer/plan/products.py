@@ -181,9 +181,12 @@ def _bits_to_raise(
 ) -> Iterator[int]:
     """The role's lane bits that should sit above a full vector."""
     involved = [(f, feed) for f, feed in feeds if any(r == role for r, _ in f.lanes + f.slots)]
-    deals_pairs = any(("s", 0) in load.element for load in arch.collective_loads)
-    if deals_pairs and any(feed.scope == "shared" for _, feed in involved):
-        return  # collective loads deliver the instruction's own order
+    if arch.collective_loads and any(feed.scope == "shared" for _, feed in involved):
+        # Collective loads deliver the instruction's own order. One that only transposes allows
+        # another, but two raised bits would send its lanes to every other bank.
+        deals_pairs = any(("s", 0) in load.element for load in arch.collective_loads)
+        if deals_pairs or (role != "k" and sum(r == role for r, _ in instruction.d.lanes) > 1):
+            return
     direct = [f for f, feed in involved if feed.scope == "global" and feed.axis is axis]
     fragment = direct[0] if direct else instruction.a if role == "k" else instruction.d
     if direct or fragment.slots[0][0] == role:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 from dataclasses import dataclass
 
 from memhammer.ir import intrinsics, ops
 from memhammer.ir.expr import Buffer, Expr, const
 from memhammer.ir.stmt import Alloc, For, If, Stmt
 from memhammer.plan.steps import Product, Signal, Sync, Work
-from memhammer.plan.streams import ahead
+from memhammer.plan.streams import ahead, data_loads
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,23 @@ def in_step(loop: For, works: list[Work], once: list[Work]) -> Ring:
     tiles = tuple(work.nest.buffer for work in works + once)
     arrive = [Sync(intrinsics.COPY_WAIT, lead - 1, tiles), Sync(intrinsics.BARRIER)]
     return Ring(before, [*arrive, *rest[:split], *refill, *rest[split:]], [])
+
+
+def through_registers(loop: For, works: list[Work]) -> Ring:
+    """One stage waits in registers and the others in slots, so one barrier an iteration will do."""
+    lead, zero = loop.stages - 2, const(0, loop.var.dtype)
+    held = [dataclasses.replace(work, held=data_loads(work.nest, loop.var)) for work in works]
+
+    def fetch(position: Expr) -> list[Stmt]:
+        return ahead("fetch", held, loop, position) + ahead("lookup", held, loop, position + 1)
+
+    before = ahead("lookup", held, loop, zero) + fetch(zero)
+    for step in range(lead):
+        before += ahead("issue", held, loop, zero + step, ordered=step > 0) + fetch(zero + step + 1)
+    refill = ahead("issue", held, loop, loop.var + lead, ordered=True) + fetch(loop.var + lead + 1)
+    rest = [stmt for stmt in loop.body if stmt not in works]
+    split = first_group_product(rest)
+    return Ring(before, [Sync(intrinsics.BARRIER), *rest[:split], *refill, *rest[split:]], [])
 
 
 def by_signals(loop: For, works: list[Work], once: list[Work]) -> Ring:

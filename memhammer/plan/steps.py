@@ -115,7 +115,7 @@ class Sync(Stmt):
     """A barrier, commit or wait, by its intrinsic's name."""
 
     name: str
-    pending: int | None = None  # groups that a wait leaves unfinished
+    pending: int | None = None  # groups that a wait leaves unfinished; a priority's level
     buffers: tuple[Buffer, ...] = ()  # what a wait completes
 
 
