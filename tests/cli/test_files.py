@@ -11,6 +11,7 @@ from memhammer.cli import main
 from tests.samples import copy_func, copy_text
 
 HEAD = "import tvm\nfrom tvm.script import tirx as T\n"
+PLAIN = HEAD + copy_text()
 MODULE = f"\n@tvm.script.ir_module\nclass Both:{copy_text('    ', name='a')}"
 MODULE += copy_text("    ", name="b", dtype="float32")
 
@@ -20,7 +21,7 @@ def run(tmp_path, monkeypatch, capsys):
     """Saves k.py in an empty folder, runs a command on it, and returns (status, out, err)."""
     monkeypatch.chdir(tmp_path)
 
-    def command(line, source=HEAD + copy_text()):
+    def command(line, source=PLAIN):
         Path("k.py").write_bytes(source if isinstance(source, bytes) else source.encode())
         name, *options = line.split()
         return main([name, "k.py", "--arch", "gfx1151", *options]), *capsys.readouterr()
@@ -41,7 +42,7 @@ def run(tmp_path, monkeypatch, capsys):
     ],
 )
 def test_build_writes_what_compile_gives(run, save):
-    assert run("build -o out.hsaco", save(HEAD + copy_text()))[0] == 0
+    assert run("build -o out.hsaco", save(PLAIN))[0] == 0
     assert Path("out.hsaco").read_bytes() == mh.compile(copy_func(), "gfx1151").binary
     assert sorted(os.listdir()) == ["k.py", "out.hsaco"]
 
@@ -84,12 +85,12 @@ def test_what_lower_prints_builds_to_the_same_code(run):
 
 
 def test_old_spellings_get_the_new_ones(run):
-    old = (HEAD + copy_text()).replace("tirx", "tir").replace("(s_tir=True)", "")
+    old = PLAIN.replace("tirx", "tir").replace("(s_tir=True)", "")
     status, _, err = run("explain", old.replace("sblock_alloc", "alloc").replace("sblock", "block"))
     assert status == 1
     for new in ("tirx as T", "s_tir=True", "T.sblock\n", "T.sblock_attr", "T.sblock_alloc_buffer"):
         assert new in err
-    half = HEAD + copy_text().replace("T.sblock(", "T.block(")
+    half = PLAIN.replace("T.sblock(", "T.block(")
     assert "line 8: T.block  ->  T.sblock" in run("explain", half)[2]
 
 
@@ -112,7 +113,7 @@ def test_old_spellings_get_the_new_ones(run):
 )
 def test_a_failure_is_a_message_and_changes_no_file(run, options, source, message):
     Path("k.hsaco").write_text("the last good build")
-    status, out, err = run(f"build {options}", HEAD + copy_text() if source is None else source)
+    status, out, err = run(f"build {options}", PLAIN if source is None else source)
     assert (status, out) == (1, "")
     assert err.startswith("memhammer: ")
     assert message in err
