@@ -26,7 +26,7 @@ def every_nth(A: T.Buffer((WORDS,), "float32"), step: T.int32, B: T.Buffer((64,)
                 for i in range(WORDS):
                     table[i] = A[i]
             with T.sblock("pick"):
-                T.sblock_attr({"auto_copy": 1})
+                T.sblock_attr({"auto_copy": 1, "vector_bytes": 4})  # one word for each lane
                 for i in range(64):
                     B[i] = table[i * step]
 
