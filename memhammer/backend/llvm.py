@@ -84,7 +84,8 @@ class Generator(Arithmetic):
             self.values[index] = self.convert(self.thread_index(thread), "int32", index.dtype)
         self.block(self.frame.body)
         attributes, tail = self.module_parts()
-        head = f"define {self.CONVENTION} void @{kernel_name(self.function)}({', '.join(params)}) #0 {{"
+        name = kernel_name(self.function)
+        head = f"define {self.CONVENTION} void @{name}({', '.join(params)}) #0 {{"
         lines = [head, "entry:", *self.allocas, *self.lines, "  ret void", "}"]
         lines += [f"attributes #0 = {{ convergent nounwind {attributes} }}", tail]
         return "\n".join(

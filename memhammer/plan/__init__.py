@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 from memhammer.arch import Arch
 from memhammer.frontend import Kernel, Nest
-from memhammer.ir import intrinsics
 from memhammer.ir.expr import Buffer
 from memhammer.ir.stmt import Alloc, Body, Control, For, Jump, Stmt, While, rewrite, statements
 from memhammer.plan import groups, hints, lds, shared
@@ -21,7 +19,7 @@ from memhammer.plan.partial_sums import find_partial_sums
 from memhammer.plan.pipeline import Pipelines, expose_copies
 from memhammer.plan.products import with_guards_in_factors
 from memhammer.plan.rescaling import with_skip
-from memhammer.plan.steps import Ahead, Plan, Product, RegisterTile, SharedTile, Sync, Work
+from memhammer.plan.steps import Plan, Product, RegisterTile, SharedTile, Work
 from memhammer.plan.threads import Threads
 from memhammer.plan.vectors import InnerDims
 from memhammer.plan.works import Dealer
@@ -51,7 +49,7 @@ def make_plan(kernel: Kernel, arch: Arch) -> Plan:
     dealer = Dealer(arch, threads, layouts, inner)
     apart = _divergent(body)
     works = {nest: dealer.work(nest, depth > 0, nest not in apart) for nest, depth in nests.items()}
-    grouped = any(isinstance(work, Product) and work.group for work in works.values())
+    grouped = [work for work in works.values() if isinstance(work, Product) and work.group]
     for nest, work in works.items():
         _check_unrolling(work)
         # Under a running group product the multiplications are free, and a branch is not.
@@ -64,9 +62,8 @@ def make_plan(kernel: Kernel, arch: Arch) -> Plan:
     tiles, lds_bytes = _shared_tiles(body, inner, depths, pipelines)
     body = Barriers(body, tiles, conversions.scratch, threads.per_thread).place(body)
     if grouped:
-        body = groups.place_waits(
-            rewrite(body, lambda stmt: hints.published(stmt, works.values(), pipelines))
-        )
+        body = rewrite(body, lambda stmt: hints.published(stmt, grouped, pipelines))
+        body = groups.place_waits(body, groups.all_fit_at_once(grouped, threads))
     if arch.product_priority:
         body = rewrite(body, hints.with_priorities)
     notes = tuple(dict.fromkeys(conversions.notes + pipelines.notes))
@@ -136,7 +133,7 @@ def _check_sizes(body: Body, lane_bits: int) -> None:
     for stmt in statements(body):
         if isinstance(stmt, Alloc) and stmt.buffer.in_registers:
             if (count := stmt.buffer.count >> lane_bits) > MOST_REGISTERS:
-                cause = f"each lane would hold {count} of its elements, and the limit is {MOST_REGISTERS}"
+                cause = f"a lane would hold {count} elements, and the limit is {MOST_REGISTERS}"
                 raise stmt.site.error(cause, "use a smaller tile, or more waves", stmt.buffer)
 
 

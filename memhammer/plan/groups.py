@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from memhammer.arch import Arch
 from memhammer.frontend import Nest
-from memhammer.ir import intrinsics, ops
+from memhammer.ir import dtypes, intrinsics, ops
 from memhammer.ir.expr import Buffer, Expr, var
 from memhammer.ir.rewrite import substitute
 from memhammer.ir.stmt import Alloc, Body, For, If, Stmt, buffers_read, with_bodies
@@ -19,6 +19,8 @@ from memhammer.plan.vectors import InnerDims
 WAVES = 4
 CORE_ROWS = 8
 MOST_COLUMNS = 256
+_REGISTER_FILE, _MOST_REGISTERS = 1 << 16, 255  # for a workgroup, and for a thread
+_OTHER_REGISTERS = 30  # addresses, page ids and row statistics
 
 
 def panel_width(tile: Buffer, inner: int) -> int:
@@ -84,10 +86,20 @@ def group_operands(
     return True, bool(first and is_readable(first, m, k, inner, 16))
 
 
-def place_waits(body: Body) -> Body:
-    """Wait for products as late as possible: before their registers or tiles are next touched."""
+def place_waits(body: Body, runs_on: bool) -> Body:
+    """Wait for products as late as possible: before their registers or tiles are next touched.
+
+    With `runs_on`, a loop's last product may still run when the next iteration starts.
+    """
     running: list[Product] = []
-    return (*_with_waits(body, running), *_finish(running, len(running)))
+    return (*_with_waits(body, running, runs_on), *_finish(running, len(running)))
+
+
+def all_fit_at_once(steps: Iterable[Product], threads: Threads) -> bool:
+    """Whether the registers of all products can be live together, as running on needs."""
+    tiles = {tile.value for product in steps for tile in product.nest.tiles()}
+    held = sum(tile.count * dtypes.size(tile.dtype) for tile in tiles) // (4 * threads.lane.extent)
+    return held + _OTHER_REGISTERS <= min(_REGISTER_FILE // threads.count, _MOST_REGISTERS)
 
 
 def _finish(running: list[Product], count: int) -> list[Stmt]:
@@ -98,8 +110,8 @@ def _finish(running: list[Product], count: int) -> list[Stmt]:
     return [Sync(intrinsics.GROUP_WAIT, len(running), idle)] if done else []
 
 
-def _with_waits(body: Body, running: list[Product]) -> Iterator[Stmt]:
-    """`running` comes in as what an earlier iteration left, and goes out as what this one leaves."""
+def _with_waits(body: Body, running: list[Product], runs_on: bool) -> Iterator[Stmt]:
+    """`running` comes in as what the last iteration left, and goes out as what this one leaves."""
     issued = 0
     for stmt in body:
         needed = [i + 1 for i, product in enumerate(running) if _must_follow(stmt, product)]
@@ -108,13 +120,17 @@ def _with_waits(body: Body, running: list[Product]) -> Iterator[Stmt]:
             alike = len({product.nest.buffer for product in running}) == 1
             needed.append(max(len(running) - issued * alike, 0))
         yield from _finish(running, max(needed, default=0))
-        if isinstance(stmt, For) and any(map(_frees_slot, stmt.body)):
+        if runs_on and isinstance(stmt, For) and any(map(_frees_slot, stmt.body)):
             left: list[Product] = []
-            list(_with_waits(stmt.body, left))
-            yield dataclasses.replace(stmt, body=tuple(_with_waits(stmt.body, left)))
+            list(_with_waits(stmt.body, left, runs_on))
+            yield dataclasses.replace(stmt, body=tuple(_with_waits(stmt.body, left, runs_on)))
             yield from _finish(left, len(left))
         else:
-            yield stmt if _only_fetches(stmt) else with_bodies(stmt, place_waits)
+            yield (
+                stmt
+                if _only_fetches(stmt)
+                else with_bodies(stmt, lambda inner: place_waits(inner, runs_on))
+            )
         if isinstance(stmt, Product) and stmt.group:
             running.append(stmt)
             issued += 1

@@ -1,0 +1,60 @@
+"""Group products as Hopper's wgmma."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from memhammer.backend.arithmetic import Value, i32
+from memhammer.backend.ptx import InlinePtx, operands
+from memhammer.ir import dtypes, intrinsics
+from memhammer.ir.expr import Expr
+
+_SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}  # by a panel's width in bytes
+
+
+class GroupProducts(InlinePtx):
+    def _descriptor(self, address: Expr, width: int, rows: int, panels: int) -> Value:
+        base, offset = self.address(address, "i32")
+        start = self.make("i32", f"lshr {self.make('i32', f'and {base}, 262143')}, 4")
+        low = self.make("i32", f"add {start}, {(offset >> 4) + (panels >> 4 << 16)}")
+        high = i32(dtypes.wrap(rows >> 4 | _SWIZZLE_MODES[width] << 30, "int32"))
+        return self.bitcast(self.vector([low, high]), "i64")
+
+    def group_step(self, name: str, args: Sequence[Expr]) -> Value:
+        """Accumulators pass through each step, so that LLVM moves no use of them across it."""
+        count = {intrinsics.GROUP_BEGIN: 0, intrinsics.GROUP_WAIT: 1}.get(
+            name, len(intrinsics.GROUP_ARGUMENTS)
+        )
+        registers = [(address.value, address.args[0]) for address in args[count:]]
+        adds = name != intrinsics.GROUP_PRODUCT or args[0].value
+        old = [self.load(*register, "float32") for register in registers if adds]
+        if name == intrinsics.GROUP_PRODUCT:
+            new = self._product(
+                dict(zip(intrinsics.GROUP_ARGUMENTS, args, strict=False)), old, len(registers)
+            )
+        else:
+            if name == intrinsics.GROUP_WAIT:
+                self.assembly(f"wgmma.wait_group.sync.aligned {args[0].value};")
+            new = self.assembly("", tied=old)
+            if name == intrinsics.GROUP_BEGIN:
+                self.assembly("wgmma.fence.sync.aligned;")
+        for register, value in zip(registers, new, strict=False):
+            self.store(*register, value, "float32")
+        return new[0]
+
+    def _product(self, given: dict[str, Expr], old: list[Value], count: int) -> list[Value]:
+        a, b = given["a"], given["b"]
+        number = {name: expr.value for name, expr in given.items()}
+        if a.op == "address":
+            inputs, flags = [self._descriptor(a, number["a_width"], number["a_rows"], 16)], "0, "
+        else:
+            inputs, flags = self.words(self.expr(a), 8), ""
+        first = f"${count}" if a.op == "address" else operands(count, 4)
+        inputs.append(self._descriptor(b, number["b_width"], number["b_rows"], number["b_panels"]))
+        kind = "f16" if b.value.dtype == "float16" else "bf16"
+        text = (
+            f"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{kind}.{kind} "
+            f"{operands(0, count)}, {first}, ${count + len(inputs) - 1}, "
+            f"{number['accumulate']}, 1, 1, {flags}{number['b_transposed']};"
+        )
+        return self.assembly(text, inputs, count, old)
