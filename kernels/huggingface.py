@@ -24,15 +24,18 @@ def register_with_transformers(name: str = "memhammer") -> str:
         ) from error
     if not isinstance(name, str) or not name.isidentifier():
         raise ValueError(f"'name' must be a plain word such as 'memhammer', not {name!r}")
-    if name == "eager" or AttentionInterface().get(name, _attend) is not _attend:
+    if (
+        name == "eager"
+        or AttentionInterface().get(name, attend_for_transformers) is not attend_for_transformers
+    ):
         raise ValueError(f"Transformers already has an attention implementation named '{name}'")
-    AttentionInterface.register(name, _attend)
+    AttentionInterface.register(name, attend_for_transformers)
     # Without a mask function of its own, an implementation is never told about padding.
     AttentionMaskInterface.register(name, AttentionMaskInterface()["sdpa"])
     return name
 
 
-def _attend(
+def attend_for_transformers(
     module: torch.nn.Module,
     query: torch.Tensor,
     key: torch.Tensor,

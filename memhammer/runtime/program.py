@@ -19,7 +19,9 @@ class Executor(Protocol):
 
     @property
     def arch(self) -> str: ...
-    def image_for(self, image: Image) -> Image: ...
+    def image_for(self, image: Image) -> Image | None:
+        """What runs in the image's place. With None, the call is neither checked nor run."""
+
     def launch(self, image: Image, grid: Dim3, args: Sequence[Any]) -> None: ...
 
 
@@ -127,9 +129,9 @@ class Program:
             self._checked[self._kind_of(args)[0]] = checked
 
     def _simulate(self, executor: Executor, given: Sequence[Any]) -> None:
-        image = self._image
-        if not getattr(executor, "launcher", None) or image.arch != executor.arch:
-            image = executor.image_for(getattr(image, "build", image))
+        image = executor.image_for(self._image)
+        if image is None:
+            return
         args, kinds, values, geometry = _bind(image.signature, given)
         if geometry.device not in (tensors.CPU, None):
             first = self._first_tensor(image.signature)

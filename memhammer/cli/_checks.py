@@ -1,0 +1,86 @@
+"""What `selftest` runs: a small problem for each path through the kernels, and a few large ones."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch.nn import functional
+
+from memhammer import kernels
+from memhammer.benchmarks import workloads
+from memhammer.benchmarks.results import OURS
+from memhammer.benchmarks.trials import Inputs, Trial, make_trial
+from memhammer.benchmarks.workloads import Attention, Convolution, Gemm, Permute, Workload
+
+_HEADS, _QUERIES, _KEYS, _SIZE = 2, 40, 96, 64
+
+
+@dataclass(frozen=True)
+class _Fixed(Workload):
+    @property
+    def elements(self) -> int:
+        return 2 * _HEADS * (_QUERIES + _KEYS) * _SIZE
+
+    def operands(self, inputs: Inputs) -> list[torch.Tensor]:
+        return [inputs.random(self, 1, _HEADS, n, _SIZE) for n in (_QUERIES, _KEYS, _KEYS)]
+
+
+class _Merged(_Fixed):
+    """Dense, masked attention over two halves of the keys."""
+
+
+class _Quantized(_Fixed):
+    """Attention over one page of an fp8 cache."""
+
+
+@make_trial.register
+def _merged(workload: _Merged, inputs: Inputs) -> Trial:
+    q, k, v = workload.operands(inputs)
+    mask = torch.rand(_QUERIES, _KEYS, device=inputs.device) < 0.7
+
+    def ours(_: int) -> torch.Tensor:
+        halves = zip(k.chunk(2, -2), v.chunk(2, -2), mask.chunk(2, -1), strict=True)
+        parts = [kernels.attention(q, *half, return_lse=True) for half in halves]
+        return kernels.merge_attention(*zip(*parts, strict=True))[0]
+
+    exact = (x.float() for x in (q, k, v))
+    expected = functional.scaled_dot_product_attention(next(exact), next(exact), next(exact), mask)
+    return Trial({OURS: ours}, lambda: expected)
+
+
+@make_trial.register
+def _quantized(workload: _Quantized, inputs: Inputs) -> Trial:
+    q, *cache = workload.operands(inputs)
+    k, v = (x.cpu().to(torch.float8_e4m3fn) for x in cache)
+    expected = functional.scaled_dot_product_attention(q.float().cpu(), k.float() / 2, v.float())
+    batch = (torch.tensor(x, dtype=torch.int32) for x in ([0, _QUERIES], [_KEYS], [[0]]))
+    given = [q[0].transpose(0, 1), k.transpose(1, 2), v.transpose(1, 2), *batch]
+    given = [tensor.to(inputs.device) for tensor in given]
+    return Trial(
+        {OURS: lambda _: kernels.paged_attention(*given, causal=False, k_scale=0.5)},  # type: ignore[dict-item, return-value]
+        lambda: expected[0].transpose(0, 1).to(inputs.device),
+    )
+
+
+SMALL = (
+    Permute("permute", "transpose", "float32", (70, 132), (1, 0)),
+    Permute("permute", "odd", "float16", (3, 33, 65), (2, 0, 1)),
+    Gemm("gemm", "float16", "float16", 100, 136, 72),
+    Gemm("gemm", "bfloat16-transposed", "bfloat16", 128, 128, 128, b_transposed=True),
+    Gemm("gemm", "float32", "float32", 40, 48, 56),
+    Convolution("conv", "3x3", "float16", 1, 16, 9, 32, 3, padding=1),
+    Attention("prefill", "ragged", "bfloat16", 4, 1, 128, [(1, 40, 150), (1, 1, 70)]),
+    Attention("prefill", "window", "float16", 1, 1, 64, [(1, 70, 200)], window=48, softcap=5.0),
+    _Quantized("prefill", "fp8-cache", "float16"),
+    _Merged("dense", "masked-and-merged", "float16"),
+    Attention("decode", "single", "float16", 2, 2, 128, [(1, 1, 1100)]),
+    Attention("decode", "grouped", "bfloat16", 8, 2, 128, [(1, 1, 700), (1, 3, 50)]),
+)
+# Each moves half a gigabyte or more, which no card's cache holds.
+LARGE = (
+    replace(workloads.READ, size=1 << 27),
+    replace(workloads.COPY, size=1 << 27),
+    Attention("decode", "16x8192", "bfloat16", 32, 8, 128, [(16, 1, 8192)]),
+    Permute("permute", "8192x8192", "float32", (8192, 8192), (1, 0)),
+)

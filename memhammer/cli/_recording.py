@@ -1,0 +1,108 @@
+"""Find the programs that a model needs, by making its calls with nothing behind them."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from memhammer import kernels
+from memhammer.cli._model import Model
+from memhammer.kernels.huggingface import attend_for_transformers
+from memhammer.runtime.image import Dim3, Image
+from memhammer.runtime.program import EXECUTOR
+from memhammer.specialize import CachedImage
+
+# (sequences, the most queries of one, the most keys). Kernels are chosen by these sizes alone:
+# each count of queries that a decode may have, and short and long batches of anything longer.
+_BATCHES = list(
+    itertools.product((1, 2, 64, 1024), (*range(1, 10), 17, 128, 2048), (16, 512, 1 << 17))
+)
+
+
+@dataclass
+class _Recorder:
+    arch: str
+    images: dict[str, CachedImage]
+
+    def image_for(self, image: Image) -> None:
+        if not (isinstance(image, CachedImage) and image.key):
+            raise ValueError(
+                "a bundle holds only the shipped kernels, without Python functions as epilogues"
+            )
+        self.images[image.key] = image
+
+    def launch(self, image: Image, grid: Dim3, args: Sequence[Any]) -> None:
+        raise AssertionError("image_for gave nothing to launch")
+
+
+@contextlib.contextmanager
+def recording(arch: str, images: dict[str, CachedImage]) -> Iterator[None]:
+    """Kernels that are called on CPU tensors compute nothing, and add their programs to `images`."""
+    token = EXECUTOR.set(_Recorder(arch, images))
+    try:
+        yield
+    finally:
+        EXECUTOR.reset(token)
+
+
+def _blank(dtype: str, *shape: int) -> torch.Tensor:
+    """Only its last dimension takes memory."""
+    return torch.empty(shape[-1:], dtype=getattr(torch, dtype)).expand(shape)
+
+
+def _layers(model: Model) -> Iterator[dict[str, Any]]:
+    """Options for each kind of layer. Models with a window often have layers without one."""
+    windows = {None, model.window or None}
+    sinks = [_blank(dtype, model.heads) for dtype in (model.dtype, "float32")]
+    for window, sink in itertools.product(windows, sinks if model.sinks else [None]):
+        yield {"window": window, "softcap": model.softcap or None, "sinks": sink}
+
+
+def _paged_batches(model: Model, page: int) -> Iterator[tuple[list[torch.Tensor], dict[str, Any]]]:
+    cache = model.cache_dtype or model.dtype
+    k, v = (_blank(cache, 2, page, model.kv_heads, n) for n in (model.head_size, model.value_size))
+    # vLLM passes its one scale as a matrix, and others pass a vector or a number.
+    scales = [_blank("float32", *[1] * rank) for rank in range(3)] if model.cache_dtype else [None]
+    for (count, queries, keys), scale in itertools.product(_BATCHES, scales):
+        q = _blank(model.dtype, queries + count - 1, model.heads, model.head_size)
+        table = _blank("int32", count, -(-keys // page))
+        tensors = [q, k, v, _blank("int32", count + 1), _blank("int32", count), table]
+        for longest in (queries, None):
+            yield tensors, {"max_seqlen_q": longest, "k_scale": scale, "v_scale": scale}
+
+
+def serve_paged(model: Model, page: int) -> None:
+    """The calls of `unified_attention` and `paged_attention`."""
+    slopes = _blank("float32", model.heads) if model.alibi else None
+    for (tensors, options), layer in itertools.product(_paged_batches(model, page), _layers(model)):
+        for decode in (None, False):
+            kernels.paged_attention(
+                *tensors, alibi_slopes=slopes, decode=decode, **options, **layer
+            )
+
+
+def serve_sharded(model: Model, page: int, ranks: int) -> None:
+    """The calls that `sharded_attention` makes on any rank."""
+    for (tensors, options), layer in itertools.product(_paged_batches(model, page), _layers(model)):
+        for causal, sinks in itertools.product((True, False), (layer["sinks"], None)):
+            options |= {"causal": causal, "sinks": sinks, "softcap": layer["softcap"]}
+            kernels.paged_attention(*tensors, return_lse=True, **options)
+    outs = _blank(model.dtype, ranks, 1, model.value_size)
+    kernels.merge_attention(outs, _blank("float32", ranks, 1))
+
+
+def serve_transformers(model: Model) -> None:
+    """The calls of a model that uses `register_with_transformers`, with and without padding."""
+    for (count, queries, keys), layer in itertools.product(_BATCHES, _layers(model)):
+        count = min(count, max(1024 // queries, 2))  # the output does take memory
+        q = _blank(model.dtype, count, model.heads, queries, model.head_size)
+        sizes = (model.head_size, model.value_size)
+        k, v = (_blank(model.dtype, count, model.kv_heads, keys, size) for size in sizes)
+        options = {"softcap": layer["softcap"], "sinks": layer["sinks"]}
+        for mask in (None, _blank("bool", count, 1, queries, keys)):
+            attend_for_transformers(torch.nn.Identity(), q, k, v, mask, **options)

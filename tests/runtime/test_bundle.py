@@ -1,0 +1,182 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import memhammer as mh
+from memhammer import kernels
+from memhammer.cli import main
+from memhammer.cli._model import Model, make_model
+from memhammer.cli._recording import recording
+from memhammer.runtime import bundle, cache, image
+from memhammer.runtime.tensors import CPU, TensorType
+
+CONFIG = {"hidden_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
+# A file of format 1, as the first release wrote it. Never write it anew.
+FORMAT_1 = Path(__file__).with_name("format_1.bundle")
+SERVE = """
+import sys
+import pytest, torch
+import memhammer as mh
+
+def attend(arch, queries, dtype=torch.float16):
+    q, k = torch.zeros(queries, 4, 32, dtype=dtype), torch.zeros(9, 16, 2, 32, dtype=dtype)
+    starts, keys, table = (torch.tensor(x).int() for x in ([0, queries], [99], [range(90)]))
+    rest = (starts, queries, keys, 99, 0.1, True, (-1, -1), table, 0.0, None, None, None)
+    with mh.simulate(arch, lambda *_: None) as run:
+        mh.kernels.unified_attention(q, k, k, q.clone(), *rest)
+    assert run.launches[0].binary.startswith(b"\\x7fELF") and "s_endpgm" in run.launches[0].assembly
+    return run.launches[0]
+
+if sys.argv[1:]:
+    sys.modules["tvm"] = sys.modules["tvm_ffi"] = None
+    mh.load_bundle(sys.argv[1])
+    with pytest.raises(mh.CompileError, match=r"bundles \\(for gfx942\\) lack .* for gfx1151"):
+        attend("gfx1151", 30)
+    with pytest.raises(mh.CompileError, match="lack .*bfloat16.*TVM cannot be imported"):
+        attend("gfx942", 30, torch.bfloat16)
+    with pytest.raises(mh.CompileError, match="report .* needs more than a stored binary"):
+        attend("gfx942", 30).report
+for queries in (1, 3, 30):
+    attend("gfx942", queries)
+assert not sys.modules.get("tvm") and "ml_dtypes" not in sys.modules
+"""
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    (folder / "config.json").write_text(json.dumps(CONFIG))
+    command = ["precompile", str(folder), "--arch", "gfx942:xnack-", "-o", str(folder / "bundle")]
+    assert main([*command, "-j", "1"]) == 0
+    return folder / "bundle"
+
+
+@pytest.fixture(autouse=True)
+def nothing_stays_loaded(monkeypatch):
+    monkeypatch.setattr(bundle, "LOADED", {})
+
+
+def serve(*args, **env):
+    command, root = [sys.executable, "-c", SERVE, *args], Path(mh.__file__).parents[1]
+    subprocess.run(command, cwd=root, env=os.environ | env, check=True)
+
+
+def test_a_bundle_serves_without_tvm_a_linker_or_a_cache(built, tmp_path):
+    serve(built, PATH="", ROCM_PATH=str(tmp_path), MEMHAMMER_CACHE_DIR=str(tmp_path))
+
+
+def test_the_cache_serves_the_next_process_without_tvm(built):
+    serve()
+
+
+def test_a_bundle_holds_what_any_batch_needs(built):
+    held, needed = image.decode(built.read_bytes())[1], {}
+    generator = torch.Generator().manual_seed(0)
+    packed = torch.empty(5, 2, 16, 64, dtype=torch.float16).transpose(1, 2)
+    with recording("gfx942", needed):
+        for _ in range(200):
+            count, queries, width = (
+                int(2 ** (bits * torch.rand((), generator=generator))) for bits in (8, 7, 13)
+            )
+            q = torch.empty(count * queries, 8, 32, dtype=torch.float16)[:, :4]
+            batch = (torch.empty(s, dtype=torch.int32) for s in (count + 1, count, (count, width)))
+            kernels.paged_attention(q, *packed.chunk(2, -1), *batch, max_seqlen_q=queries)
+    assert needed and needed.keys() <= held.keys()
+
+
+def test_a_damaged_bundle_is_refused(built, tmp_path):
+    whole, path = built.read_bytes(), tmp_path / "copy"
+    flipped = [whole[:i] + bytes([whole[i] ^ 1]) + whole[i + 1 :] for i in (0, 20, 60, -9)]
+    for data in (b"", whole[:10], whole[:-1], whole + b"\n", *flipped):
+        path.write_bytes(data)
+        with pytest.raises(ValueError, match=r"the bundle '.*copy' is damaged"):
+            mh.load_bundle(path)
+    path.write_bytes(whole[:8] + b"\2" + whole[9:])
+    with pytest.raises(ValueError, match="format version 2"):
+        mh.load_bundle(path)
+    assert not bundle.LOADED
+
+
+def test_a_bundle_for_another_chip_or_build_is_refused(built, rocm, monkeypatch):
+    with mh.simulate("gfx1201"), pytest.raises(ValueError, match="gfx942, but the GPU is gfx1201"):
+        mh.load_bundle(built)
+    with monkeypatch.context() as patch, pytest.raises(ValueError, match="precompile` again"):
+        patch.setattr(cache, "source_digest", lambda: "another")
+        mh.load_bundle(built)
+    assert not bundle.LOADED
+    mh.load_bundle(str(built))  # one of this machine's two chips is a gfx942
+    assert bundle.LOADED
+
+
+def test_format_1_stays_readable_and_is_what_is_written():
+    about, images = image.decode(FORMAT_1.read_bytes())
+    assert about == {"memhammer": "0.1.0", "sources": "0" * 64}
+    (stored,) = images.values()
+    assert (stored.name, stored.arch, stored.block) == ("scale", "gfx942", (64, 1, 1))
+    assert (stored.binary, stored.assembly, stored.dynamic_lds) == (b"binary", "assembly", 0)
+    matrix = TensorType("float32", (3, 64), (72, 1), CPU)
+    geometry = stored.signature.geometry((matrix, None, matrix, 2))
+    assert (geometry.grid, geometry.symbols) == ((2, 1, 1), (3, 72, 72))
+    assert image.encode(about, images) == FORMAT_1.read_bytes()
+
+
+def test_a_script_adds_its_kernels_in_parallel(tmp_path):
+    script, output = tmp_path / "calls.py", tmp_path / "bundle"
+    script.write_text(
+        "import torch; from memhammer import kernels\n"
+        "kernels.merge_attention(torch.empty(2, 3, 8), torch.empty(2, 3))\n"
+    )
+    options = ["--script", str(script), "--arch", "gfx90a,gfx1100", "-o", str(output), "-j", "2"]
+    assert main(["precompile", *options]) == 0
+    assert sorted(x.arch for x in image.decode(output.read_bytes())[1].values()) == [
+        "gfx1100",
+        "gfx90a",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("config", "model"),
+    [
+        ({"n_embd": 768, "n_head": 12, "torch_dtype": "float32"}, Model(12, 12, 64, 64)),
+        (CONFIG | {"sliding_window": 9, "use_sliding_window": False}, Model(4, 2, 32, 32)),
+        (
+            {"dtype": "bfloat16", "text_config": CONFIG | {"head_dim": 256, "sliding_window": 9}},
+            Model(4, 2, 256, 256, "bfloat16", window=9),
+        ),
+        (
+            CONFIG | {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128},
+            Model(4, 2, 192, 128),
+        ),
+    ],
+)
+def test_configurations_are_read(tmp_path, config, model):
+    (tmp_path / "config.json").write_text(json.dumps(config), encoding="utf-8-sig")
+    assert make_model(tmp_path, {}) == model
+    assert make_model(tmp_path, {"heads": 8, "kv_heads": 2}).split(4).heads == 2
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        ("[1", "", "is no model's config.json"),
+        ('{"n_head": "4"}', "", "'n_head' is '4'"),
+        ("{}", "", "give --heads"),
+        (json.dumps(CONFIG), "--head-size 30", "multiple of 8"),
+        (json.dumps(CONFIG), "--tensor-parallel 3", "cannot be split 3 ways"),
+        (json.dumps(CONFIG), "--arch gfx803", "unknown architecture"),
+        (json.dumps(CONFIG), "-o config.json", "is an input"),
+        (json.dumps(CONFIG), "-o absent/bundle", "folder that exists"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_precompile_refuses(tmp_path, monkeypatch, capsys, text, options, message):
+    monkeypatch.chdir(tmp_path)
+    Path("config.json").write_text(text)
+    assert main(["precompile", ".", "--arch", "gfx942", "-o", "bundle", *options.split()]) == 1
+    assert message in capsys.readouterr().err
+    assert os.listdir() == ["config.json"] and Path("config.json").read_text() == text
