@@ -42,7 +42,7 @@ class _Recorder:
 
 @contextlib.contextmanager
 def recording(arch: str, images: dict[str, CachedImage]) -> Iterator[None]:
-    """Kernels that are called on CPU tensors compute nothing, and add their programs to `images`."""
+    """Kernels compute nothing, and add their programs to `images`."""
     token = EXECUTOR.set(_Recorder(arch, images))
     try:
         yield
@@ -51,8 +51,15 @@ def recording(arch: str, images: dict[str, CachedImage]) -> Iterator[None]:
 
 
 def _blank(dtype: str, *shape: int) -> torch.Tensor:
-    """Only its last dimension takes memory."""
-    return torch.empty(shape[-1:], dtype=getattr(torch, dtype)).expand(shape)
+    return torch.empty(shape, dtype=getattr(torch, dtype), device="meta")
+
+
+def _caches(model: Model, page: int) -> Iterator[Sequence[torch.Tensor]]:
+    """K and V with heads inside tokens, with tokens inside heads, and packed into one row."""
+    dtype, sizes = model.cache_dtype or model.dtype, [model.head_size, model.value_size]
+    yield [_blank(dtype, 2, page, model.kv_heads, size) for size in sizes]
+    yield [_blank(dtype, 2, model.kv_heads, page, size).transpose(1, 2) for size in sizes]
+    yield _blank(dtype, 2, page, model.kv_heads, sum(sizes)).split(sizes, -1)  # type: ignore[no-untyped-call]
 
 
 def _layers(model: Model) -> Iterator[dict[str, Any]]:
@@ -64,11 +71,10 @@ def _layers(model: Model) -> Iterator[dict[str, Any]]:
 
 
 def _paged_batches(model: Model, page: int) -> Iterator[tuple[list[torch.Tensor], dict[str, Any]]]:
-    cache = model.cache_dtype or model.dtype
-    k, v = (_blank(cache, 2, page, model.kv_heads, n) for n in (model.head_size, model.value_size))
     # vLLM passes its one scale as a matrix, and others pass a vector or a number.
     scales = [_blank("float32", *[1] * rank) for rank in range(3)] if model.cache_dtype else [None]
-    for (count, queries, keys), scale in itertools.product(_BATCHES, scales):
+    every = itertools.product(_BATCHES, _caches(model, page), scales)
+    for (count, queries, keys), (k, v), scale in every:
         q = _blank(model.dtype, queries + count - 1, model.heads, model.head_size)
         table = _blank("int32", count, -(-keys // page))
         tensors = [q, k, v, _blank("int32", count + 1), _blank("int32", count), table]
@@ -99,7 +105,6 @@ def serve_sharded(model: Model, page: int, ranks: int) -> None:
 def serve_transformers(model: Model) -> None:
     """The calls of a model that uses `register_with_transformers`, with and without padding."""
     for (count, queries, keys), layer in itertools.product(_BATCHES, _layers(model)):
-        count = min(count, max(1024 // queries, 2))  # the output does take memory
         q = _blank(model.dtype, count, model.heads, queries, model.head_size)
         sizes = (model.head_size, model.value_size)
         k, v = (_blank(model.dtype, count, model.kv_heads, keys, size) for size in sizes)
