@@ -12,6 +12,7 @@ import gc
 import multiprocessing
 import os
 import signal
+import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar
@@ -38,7 +39,9 @@ def default_count(gpu_bytes: int | None) -> int:
 def _serve(pipe: Connection, on_gpu: bool) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent stops us
     import torch
+    from tqdm import tqdm
 
+    tqdm.set_lock(threading.RLock())  # PyTorch's bars would leave a semaphore behind us
     torch.set_num_threads(1)
     if on_gpu:
         torch.cuda.set_stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]
