@@ -17,6 +17,8 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar
 
+from tqdm import tqdm
+
 Returned = TypeVar("Returned")
 _MOST_WORKERS = 16
 _GPU_BYTES_EACH = 4 << 30
@@ -38,12 +40,11 @@ def default_count(gpu_bytes: int | None) -> int:
 
 def _serve(pipe: Connection, on_gpu: bool) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent stops us
-    import torch
-    from tqdm import tqdm
-
+    os.environ["OMP_NUM_THREADS"] = "1"
     tqdm.set_lock(threading.RLock())  # PyTorch's bars would leave a semaphore behind us
-    torch.set_num_threads(1)
     if on_gpu:
+        import torch
+
         torch.cuda.set_stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]
     with contextlib.suppress(EOFError, BrokenPipeError):
         while True:
