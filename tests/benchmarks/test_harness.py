@@ -90,7 +90,9 @@ def test_one_wrong_row_an_unwritten_output_and_a_refusal_are_each_caught(monkeyp
 def test_a_family_keeps_its_process_and_a_crash_costs_one_job():
     ran = []
     with Workers(2, on_gpu=False) as workers:
-        workers.together({family: [os.getpid] * 3 for family in "abc"}, lambda *job: ran.append(job))
+        workers.together(
+            {family: [os.getpid] * 3 for family in "abc"}, lambda *job: ran.append(job)
+        )
         assert len(ran) == 9
         assert len(set(ran)) == 3
         assert len({pid for _, pid in ran}) == 2
