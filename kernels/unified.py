@@ -70,9 +70,13 @@ def unified_attention(
     `decode` forces the decode kernel on or off.
     """
     given = locals()
-    if not library.is_traced(q):
+    if library.is_traced(q):
+        _call_operator(given)
+    else:
         routing.attend(_checked(given), decode)
-        return
+
+
+def _call_operator(given: dict[str, Any]) -> None:
     window, mode = _window_and_mode(given)
     given = given | {"window_size": (window - 1, 0), "kv_quant_mode": mode, "q_descale": None}
     if mode == _NOT_QUANTIZED:
@@ -133,5 +137,5 @@ def _run(*args: Any) -> None:
 
 _SIGNATURE = inspect.signature(unified_attention)
 _DEFAULTS = {name: parameter.default for name, parameter in _SIGNATURE.parameters.items()}
-_OPERATOR_NAMES = tuple(re.findall(r"\w+(?=[,=])", _OPERATOR))
+_OPERATOR_NAMES = tuple(re.findall(r"(?<= )\w+(?=[,=])", _OPERATOR))
 library.register("unified_attention", _OPERATOR, _run)
