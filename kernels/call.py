@@ -19,7 +19,6 @@ HALF_TYPES = ("float16", "bfloat16")
 FP8_TYPES = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2")
 LARGEST_HEAD = 512
 _FLOATS = (*HALF_TYPES, "float32", "float64")
-STRIDE_LIMIT = 1 << 30  # strides from key to key below this make addresses cheaper
 _ENDLESS_WINDOW = 1 << 30
 
 
@@ -160,7 +159,8 @@ def _configure(
     tables = _check_tables(kinds)
     score = scores.builtin_score(softcap, alibi_sqrt, tables)
     q, k, v, out = (kinds[name] for name in ("q", "k", "v", "out"))
-    far = [kind.strides[axis] for kind in (k, v) for axis in key_axes(paged)]
+    limits = stride_limits(paged).items()
+    far = any(x.shape[axis] > 1 and x.strides[axis] >= n for x in (k, v) for axis, n in limits)
     changed = score != scores.SCORE.term or custom != scores.NO_CUSTOM or "k_descale" in tables
     config = Config(
         q.dtype,
@@ -169,7 +169,7 @@ def _configure(
         v.shape[-1],
         group,
         k.shape[1] if paged else 0,
-        _step(k, v) if max(far) < STRIDE_LIMIT else 1,
+        1 if far else _step(k, v),
         _step(q, out),
         causal,
         windowed,
@@ -262,9 +262,9 @@ def _check_tables(kinds: Mapping[str, _Kind]) -> dict[str, Table]:
     return tables
 
 
-def key_axes(paged: bool) -> tuple[int, ...]:
-    """The axes of k and v that lead from one key to the next."""
-    return (0, 1) if paged else (2,)
+def stride_limits(paged: bool) -> dict[int, int]:
+    """For the axes of k and v that lead from key to key, the strides that keep addresses cheap."""
+    return {0: 1 << 30, 1: 1 << 24} if paged else {2: 1 << 24}
 
 
 def _step(*kinds: _Kind) -> int:

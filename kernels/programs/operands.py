@@ -12,7 +12,7 @@ from tvm import tirx
 from tvm.script import tirx as T
 
 from memhammer.kernels import scores
-from memhammer.kernels.call import FP8_TYPES, STRIDE_LIMIT, Config, key_axes
+from memhammer.kernels.call import FP8_TYPES, Config, stride_limits
 from memhammer.kernels.tracing import FUNCTIONS, Term
 
 LOG2_E = math.log2(math.e)
@@ -60,8 +60,8 @@ class Operands:
         self.K = self._tensor("k", c.cache_dtype, (*slots, c.size), c.cache_step)
         self.V = self._tensor("v", c.cache_dtype, (*slots, c.value_size), c.cache_step)
         for cache in (self.K, self.V) if c.cache_step > 1 else ():
-            for stride in (cache.ty.strides[axis] for axis in key_axes(bool(c.page_size))):
-                self._assumptions += [stride >= 0, stride < STRIDE_LIMIT]
+            for axis, limit in stride_limits(bool(c.page_size)).items():
+                self._assumptions += [cache.ty.strides[axis] >= 0, cache.ty.strides[axis] < limit]
         self.O = self._tensor("out", c.dtype, (*rows, c.value_size), c.query_step)
         if c.page_size:
             self._width = self._size("width")

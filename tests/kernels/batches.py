@@ -65,7 +65,9 @@ class Batch:
             live = seen.nonzero()[:, 0]
             for cache, x in zip(caches, stored, strict=True):
                 bits = torch.uint8 if self.fp8 else self.dtype
-                cache.view(bits)[pages[s][live // self.block], live % self.block] = x.view(bits)[live]
+                cache.view(bits)[pages[s][live // self.block], live % self.block] = x.view(bits)[
+                    live
+                ]
         as_int32 = {"dtype": torch.int32, "device": device}
         arguments = {
             **{"q": q, "k": caches[0], "v": caches[1], "out": out, "block_table": table},
@@ -76,8 +78,12 @@ class Batch:
             **{"softmax_scale": self.scale, "causal": self.causal, "softcap": self.softcap},
             "window_size": (self.window - 1, 0) if self.window else (-1, -1),
             "q_descale": None,
-            "k_descale": torch.tensor(descales[0], device=device).expand(len(counts), self.kv_heads),
-            "v_descale": torch.tensor(descales[1], device=device).expand(len(counts), self.kv_heads),
+            "k_descale": torch.tensor(descales[0], device=device).expand(
+                len(counts), self.kv_heads
+            ),
+            "v_descale": torch.tensor(descales[1], device=device).expand(
+                len(counts), self.kv_heads
+            ),
             "kv_quant_mode": int(bool(self.fp8)),
             "use_alibi_sqrt": self.alibi == "sqrt",
             **given,
@@ -91,7 +97,9 @@ class Batch:
     def _caches(self, pages, sizes, device):
         kind = {"dtype": self.fp8, "device": device}
         if self.layout == "packed":
-            return self._strided(pages, self.block, self.kv_heads, sum(sizes), **kind).split(sizes, 3)
+            return self._strided(pages, self.block, self.kv_heads, sum(sizes), **kind).split(
+                sizes, 3
+            )
         if self.layout == "hnd":
             shape = (pages, self.kv_heads, self.block)
             return [self._strided(*shape, n, **kind).transpose(1, 2) for n in sizes]
@@ -145,7 +153,9 @@ class Built:
 
 
 def random_lengths(rng, most_queries, most_keys):
-    counts = [rng.choice([0, 1, 1, 3, rng.randint(2, most_queries)]) for _ in range(rng.randint(1, 4))]
+    counts = [
+        rng.choice([0, 1, 1, 3, rng.randint(2, most_queries)]) for _ in range(rng.randint(1, 4))
+    ]
     lengths = [(n, n + rng.choice([0, rng.randrange(most_keys)])) for n in counts]
     lengths.insert(rng.randrange(len(lengths)), (n := rng.randint(1, most_queries), n + 20))
     return tuple(lengths)

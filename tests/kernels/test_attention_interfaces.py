@@ -37,7 +37,9 @@ def test_custom_scores_read_tensors_as_pytorch_does():
 
     def score_mod(score, head, query, key):
         near = torch.where((query - key).abs() < 4, score.clamp(min=-1), -score / 2)
-        return gain * near + torch.tanh(bias[head, key - query]) + (key % 3 == head) - key // 16 * 0.1
+        return (
+            gain * near + torch.tanh(bias[head, key - query]) + (key % 3 == head) - key // 16 * 0.1
+        )
 
     def mask_mod(head, query, key):
         return ((document[query] == document[key]) | (key == 0)) & ~(key % 7 == 5)
