@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import memhammer as mh
+from memhammer.runtime.program import Program
 
 # One chip each with 64 lanes, with 32, and from NVIDIA.
 ARCHS = ("gfx942", "gfx1151", "sm_90a")
@@ -66,5 +67,5 @@ def simulated(func, arch, *args, launcher=None):
     """Copies of the arguments after a simulated launch, and that launch. No binary is built."""
     copies = [a.copy() if isinstance(a, np.ndarray) else a for a in args]
     with mh.simulate(arch, launcher) as run:
-        mh.jit(lambda _: func)(arch)(*copies)
+        (func if isinstance(func, Program) else mh.jit(lambda _: func)(arch))(*copies)
     return copies, run.launches[0]
