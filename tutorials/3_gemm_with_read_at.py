@@ -1,13 +1,13 @@
 """GEMM: from three naive loops to matrix instructions, with `read_at` and `write_at`.
 
-                              B
-                            +-----+      A workgroup owns 64 x 64 of C, and each of its
-                         32 |#####|      four waves keeps 16 rows of that in registers.
-                            |     |
-        A   32              +-----+      Each step along k brings the two ### tiles
-      +----+---+----+       +-----+      to shared memory, once for all waves.
-   64 |    |###|    |       |  C  |
-      +----+---+----+       +-----+
+                           B
+                         +-----+      A workgroup owns 64 x 64 of C, and each of its
+                      32 |#####|      four waves keeps 16 rows of that in registers.
+                         |     |
+     A   32              +-----+      Each step along k brings the two ### tiles
+   +----+---+----+       +-----+      to shared memory, once for all waves.
+64 |    |###|    |       |  C  |
+   +----+---+----+       +-----+
 """
 
 import numpy as np
