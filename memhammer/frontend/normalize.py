@@ -11,7 +11,7 @@ from memhammer.frontend.dependence import as_reduction
 from memhammer.frontend.kernel import Kernel, Nest
 from memhammer.ir import dtypes, ops
 from memhammer.ir.expr import Buffer, Expr, const, terms, var
-from memhammer.ir.rewrite import join_digits, substitute, walk
+from memhammer.ir.rewrite import join_digits, substitute, transform, walk
 from memhammer.ir.stmt import Alloc, Body, For, If, Stmt, rewrite, with_exprs
 
 # Points that one unit unrolls. A larger nest becomes a loop, where its tiles allow that.
@@ -194,7 +194,9 @@ def _over_coordinates(nest: Nest) -> Nest | None:
         conditions.append(ops.eq(rest, 0))
     inverted = reaxed(nest, solved, [*coordinates, *nest.reduced_axes])
     guard = ops.all_of([*conditions, inverted.guard])
-    return dataclasses.replace(inverted, indices=tuple(coordinates), guard=guard)
+    target = ops.load(nest.buffer, coordinates)
+    value = transform(inverted.value, lambda e: target if e is inverted.target else e)
+    return dataclasses.replace(inverted, indices=target.args, value=value, guard=guard)
 
 
 def _in_order(nest: Nest) -> Stmt:

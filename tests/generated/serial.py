@@ -29,21 +29,25 @@ _T = types.SimpleNamespace(
 )
 
 
+def _called(node):
+    return getattr(node.func, "attr", "") if isinstance(node, ast.Call) else ""
+
+
 class _AsPython(ast.NodeTransformer):
     def visit_Call(self, node):
         self.generic_visit(node)
-        match ast.unparse(node.func):
-            case "T.if_then_else":
+        match _called(node):
+            case "if_then_else":
                 return ast.IfExp(*node.args)
-            case "T.Cast":
+            case "Cast":
                 return ast.Call(ast.Name(node.args[0].value, ast.Load()), node.args[1:], [])
         return node
 
     def visit_With(self, node):
         self.generic_visit(node)
-        if ast.unparse(node.items[0]) == "T.init()":  # the reduction's axis is always called vk
+        if _called(node.items[0].context_expr) == "init":  # the reduction's axis is always called vk
             return ast.If(ast.parse("vk == 0", mode="eval").body, node.body, [])
-        if ast.unparse(node.body[0]).startswith("T.where"):
+        if _called(getattr(node.body[0], "value", None)) == "where":
             return ast.If(node.body[0].value.args[0], node.body[1:], [])
         return node.body
 
