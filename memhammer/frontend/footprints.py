@@ -104,7 +104,9 @@ class _Sampler:
         parts = ops.conjuncts(substitute(ops.all_of([context.guard, guard]), self.lets))
         if self.sure and any(not sample.is_exact(p) and self.variance.of(p) for p in parts):
             return
+        value = substitute(stmt.value, self.lets) if isinstance(stmt, Nest) else ops.TRUE
         used = frozenset().union(*(expr.vars for expr in (*access.indices, *parts)))
+        used |= value.vars if access.writes else frozenset()
         axes = tuple(axis for axis in axes if access.writes or axis in used)
         loops = [loop for loop in context.loops if loop in used]
         room = _POINTS / math.prod(v.extent for v in (*self.units, *axes))
@@ -118,8 +120,7 @@ class _Sampler:
         unit = sample.fingerprint(points[unit] for unit in self.units)
         moment = sample.fingerprint([element, *(points[loop] for loop in loops)])
         stored = element
-        if access.writes and isinstance(stmt, Nest):
-            value = substitute(stmt.value, self.lets)
+        if access.writes:
             stored = sample.summarize(value, points, functools.partial(self._load, points))
         columns = (np.broadcast_to(x, live.shape)[live] for x in (element, unit, moment, stored))
         yield Footprint(stmt, access.writes, all(map(sample.is_exact, access.indices)), *columns)

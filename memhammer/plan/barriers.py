@@ -73,6 +73,8 @@ class Barriers:
             e is not target and e.value is nest.buffer for e in nest.sources
         ):
             return False
+        if nest.team is Team.EACH and nest.buffer not in scope.owned:
+            return False  # several waves write each element
         moving = [index for index in scope.loops if index and index in target.vars]
         return all(keeps_apart(index, [nest], nest.buffer) for index in moving)
 
@@ -117,7 +119,7 @@ class Barriers:
                 name = None  # the data was cleared for its slot when it was issued
             if name is None and isinstance(stmt, Control):
                 if not isinstance(stmt, Phase) or any(map(_leaves, statements([stmt]))):
-                    stmt, name, buffer = self._solved(stmt, state | touches, scope)
+                    stmt, name, buffer = self._solved(stmt, state, scope)
             self._check_all_arrive(stmt, name, buffer, scope)
             if name:
                 result.append(Sync(name, site=stmt.site))

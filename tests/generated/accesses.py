@@ -125,9 +125,9 @@ def mask(w, row, column):
     return f"{lookup(w, w.data.integers(-1, 2, row.extent), row)} >= 0"
 
 
-def in_memory(w, dtype, outer, row, column, writes, tables=True):
+def in_memory(w, dtype, outer, row, column, repeats=False, tables=True):
     """An element of a new argument, and the conditions under which it exists."""
-    row, column = (one_to_one(w, x, tables) if writes else any_map(w, x) for x in (row, column))
+    row, column = (any_map(w, x) if repeats else one_to_one(w, x, tables) for x in (row, column))
     place = w.pick("rows", "rows", "columns", "own")
     row = fused(outer, row) if place == "rows" else row
     column = fused(outer, column) if place == "columns" else column
@@ -138,7 +138,7 @@ def in_memory(w, dtype, outer, row, column, writes, tables=True):
         shape[dim] -= w.rng.randint(1, min(shape[dim] // 2, 9))
     if len(shape) - 1 not in cut and w.chance(0.2):
         shape[-1] += w.pick(1, 2, 3, 8)
-    name, sizes = w.tensor(w.values(shape, dtype), "out" if writes else "in", w.chance(0.25))
+    name, sizes = w.tensor(w.values(shape, dtype), "data", w.chance(0.25))
     for dim in cut:
         limit = w.scalar(shape[dim]) if sizes[dim].isdigit() else sizes[dim]
         index = converted(indices[dim], "int32", "int64" if limit.startswith("long") else "int32")

@@ -153,14 +153,17 @@ class _Generator:
         return tile
 
     @contextlib.contextmanager
-    def nest(self, shape, copy):
-        """Loops over a shape, written in one of several ways. Yields its row and column."""
+    def nest(self, shape, copy, whole=True):
+        """Loops over a shape, written in one of several ways. Yields its row and column.
+
+        Unless a nest writes each element of a `whole` tile once, fusing it can make it very slow.
+        """
         w, (rows, columns) = self.w, shape
         row, column = "i", "j"
         match w.pick("plain", "plain", "plain", "swapped", "fused", "split"):
             case "swapped":
                 loops = f"for j, i in T.grid({columns}, {rows})"
-            case "fused":
+            case "fused" if whole or rows * columns <= 64:
                 loops = f"for f in range({rows * columns})"
                 row, column = f"(f // {columns})", f"(f % {columns})"
             case "split" if columns % 4 == 0:
@@ -197,15 +200,15 @@ class _Generator:
 
     def load(self, tile=None, ahead=False):
         w = self.w
-        tile = tile or self.tile(self.shape())
+        tile = tile or self.tile([max(n, 2 * ahead) for n in self.shape()])
         outer = fused(*self.groups, *[self.unit] * w.chance(0.5), *self.loops)
         dtype = tile.dtype if w.chance(0.8) else w.pick(*DTYPES)
         with self.nest((tile.rows, tile.columns), ahead or w.chance(0.8)) as (row, column):
-            source, conditions = in_memory(w, dtype, outer, row, column, writes=False)
+            source, conditions = in_memory(w, dtype, outer, row, column, repeats=not ahead)
             self.assign(
                 tile.at(row, column, self.unit),
                 converted(source, dtype, tile.dtype),
-                self.masks(row, column) + conditions,
+                self.masks(row, column, 0 if ahead else 0.15) + conditions,
                 f'T.Cast("{tile.dtype}", {w.pick(0, 0, 7)})',
             )
         self.tiles.append(tile)
@@ -260,7 +263,7 @@ class _Generator:
         tile = tile or w.pick(*self.tiles)
         shape = [w.pick(n, n, -(-n // 2), -(-n // 4)) for n in (tile.rows, tile.columns)]
         copy = w.chance(0.5)
-        with self.nest(shape, copy) as (row, column):
+        with self.nest(shape, copy, whole=False) as (row, column):
             where = [one_to_one(w, index, tables=False) for index in (row, column)]
             if where[0].extent > tile.rows or where[1].extent > tile.columns:
                 where = [row, column]
@@ -283,7 +286,7 @@ class _Generator:
         result_shape = [n if dim == kept else 1 for dim, n in enumerate(shape)]
         tile = self.tile(result_shape, w.pick("float32", "float32", "int32", "float64"), wide=True)
         self.fill(tile, w.pick(0, 1))
-        with self.nest(shape, False) as where:
+        with self.nest(shape, False, whole=False) as where:
             target = tile.at(*(x if dim == kept else 0 for dim, x in enumerate(where)), self.unit)
             term = self.value(*where, tile.dtype, source)
             value = w.pick("{} + {}", "{1} + {0}", "{} - {}", "T.max({}, {})", "T.min({1}, {0})")
@@ -330,7 +333,7 @@ class _Generator:
         outer = fused(*self.groups, self.unit, *(x for x in self.loops if w.chance(0.8)))
         copy = w.chance(0.8)
         with self.nest(shape, copy) as (row, column):
-            target, conditions = in_memory(w, dtype, outer, row, column, writes=True, tables=copy)
+            target, conditions = in_memory(w, dtype, outer, row, column, tables=copy)
             value = self.value(row, column, dtype, source)
             value = f"T.max({target}, {value})" if w.chance(0.1) else value
             self.assign(target, value, self.masks(row, column) + conditions)
