@@ -10,7 +10,7 @@ from memhammer.backend.amd_lanes import AmdLanes
 from memhammer.backend.arithmetic import Value, i32, llvm_type
 from memhammer.errors import CompileError
 from memhammer.ir import dtypes, intrinsics
-from memhammer.ir.expr import Buffer, Expr
+from memhammer.ir.expr import Expr
 
 _NO = Value("i1", "false")
 _NO_LOADS_LEFT = 0x0F70  # vmcnt(0), with the other counters at their maximum
@@ -24,6 +24,7 @@ _NATIVE_MATH = {"exp2": "exp2", intrinsics.RECIPROCAL: "rcp", "rsqrt": "rsq"}
 class AmdGenerator(AmdLanes):
     CONVENTION = "protected amdgpu_kernel"
     PRIVATE_SPACE = 5
+    SHARED_READ_NOTE = _NOT_A_COPY
 
     def thread_index(self, thread: str) -> Value:
         if thread.startswith("blockIdx"):
@@ -130,13 +131,6 @@ class AmdGenerator(AmdLanes):
         done = self.call("void", "llvm.amdgcn.raw.ptr.buffer.load.lds", *args)
         self.lines[-1] += ", !alias.scope !6"
         return done
-
-    def load(self, buffer: Buffer, index: Expr, dtype: str) -> Value:
-        first = len(self.lines)
-        value = super().load(buffer, index, dtype)
-        for line in range(first, len(self.lines)) if buffer.scope == "shared" else ():
-            self.lines[line] += _NOT_A_COPY * (" = load " in self.lines[line])
-        return value
 
     def _fenced(self, scope: str, barrier: str, note: str) -> Value:
         """Without the fences, nothing waits for a store before the barrier."""

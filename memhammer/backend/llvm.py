@@ -42,6 +42,7 @@ def kernel_name(function: Function) -> str:
 class Generator(Arithmetic):
     CONVENTION: ClassVar[str]
     PRIVATE_SPACE: ClassVar[int]
+    SHARED_READ_NOTE: ClassVar[str] = ""  # metadata for each load of shared memory
 
     def __init__(self, function: Function, arch: Arch) -> None:
         super().__init__()
@@ -212,11 +213,24 @@ class Generator(Arithmetic):
         """The same 32-bit value, in a form that LLVM cannot fold back into 64-bit arithmetic."""
         return self.make("i32", f"freeze {word}")
 
-    def load(self, buffer: Buffer, index: Expr, dtype: str) -> Value:
+    def load(self, buffer: Buffer, index: Expr, dtype: str, guard: Value | None = None) -> Value:
+        """Where `guard` fails, the buffer's start is read instead. Such a read is marked volatile,
+        or LLVM would move it back under a branch."""
         kind, pointer = _stored_type(dtype), self.pointer(buffer, index)
-        constant = buffer.scope == "global" and buffer not in self.written
-        text = f"load {kind}, {pointer}, align {_alignment(buffer, dtype)}"
-        return self._from_memory(self.make(kind, text + ", !invariant.load !0" * constant), dtype)
+        pointer = self.choose(guard, pointer, self.pointers[buffer]) if guard else pointer
+        note = self.SHARED_READ_NOTE if buffer.scope == "shared" else ""
+        if buffer.scope == "global" and buffer not in self.written:
+            note = ", !invariant.load !0"
+        text = (
+            f"load {'volatile ' * bool(guard)}{kind}, {pointer}, align {_alignment(buffer, dtype)}"
+        )
+        return self._from_memory(self.make(kind, text + note), dtype)
+
+    def _guarded_shared_read(self, condition: Expr, read: Expr, otherwise: Expr) -> Value:
+        """Without a branch for each, a batch of reads is in flight together."""
+        guard = self.expr(condition)
+        value = self.load(read.value, read.args[0], read.dtype, guard)
+        return self.choose(guard, value, self.expr(otherwise))
 
     def store(self, buffer: Buffer, index: Expr, value: Value, dtype: str) -> None:
         if dtype.startswith("bool"):
@@ -250,6 +264,8 @@ class Generator(Arithmetic):
                 return self._sum(expr)
             case "pack":
                 return self._pack(expr)
+            case "select" if _reads_shared(expr.args[1]) and not expr.args[2].buffers:
+                return self._guarded_shared_read(*expr.args)
             case "select" if expr.args[1].buffers or expr.args[2].buffers:
                 return self._lazy_select(*expr.args)
             case "and" | "or" if any(arg.buffers for arg in expr.args[1:]):
@@ -299,6 +315,10 @@ class Generator(Arithmetic):
             self.do(f"br label %{end}")
         self.start(end)
         return self.make(llvm_type(a.dtype), f"phi {llvm_type(a.dtype)} {', '.join(incoming)}")
+
+
+def _reads_shared(expr: Expr) -> bool:
+    return expr.op == "load" and expr.value.scope == "shared" and not expr.args[0].buffers
 
 
 def _stored_type(dtype: str) -> str:
