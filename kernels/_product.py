@@ -170,18 +170,21 @@ def prepare_product(
         return lambda views: launch([_zero(views[0]), _zero(views[1]), *views[2:]])
     a, b = matrices[:2]
     tiles = tuned(key, arch, gemm_tiles(arch, a.view.dtype, *sizes[:3], a.is_wide and b.is_wide))
-    scalars = _Scalars()
+    scalars, band = _Scalars(), _band(*sizes[1:3], tiles)
+    rows, columns, depth = tiles.shape
     # A gather divides by its sizes, so only M, which holds the batch, can stay open.
     given = tuple(
         size if matrices[2].coordinates and axis != "m" else scalars.size(size, tile)
-        for axis, size, tile in zip("gmnk", sizes, (1, *tiles.shape), strict=True)
+        for axis, size, tile in zip(
+            "gmnk", sizes, (1, rows * (band or 1), columns, depth), strict=True
+        )
     )
     left, right, result, *added = map(scalars.operand, matrices)
     offset_type = "int32" if all(x.layout.span < _INT32 for x in matrices) else "int64"
     product = Product(
         name,
         given,
-        _band(*sizes[1:3], tiles),
+        band,
         left,
         right,
         result,

@@ -24,14 +24,14 @@ class Use:
     in_loop: bool  # its indices move with a loop inside the block
 
     @property
-    def is_gather(self) -> bool:
-        return any(_find(index, "TensorLoad") for index in self.indices)
+    def tables(self) -> list[Any]:
+        return [load.source for load in _find(self.indices, "TensorLoad")]
 
     @property
     def is_dense(self) -> bool:
         """Whether neighbouring iterations use neighbouring elements, as in `A[i + r, 7 - k]`."""
         steps = [tvm.sym.detect_linear_equation(index, self.axes) for index in self.indices]
-        if self.is_gather or not all(steps):
+        if self.tables or not all(steps):
             return False
         moves = [[most(tirx.abs(step)) for step in list(row)[:-1]] for row in steps]
         return all(sum(column) <= 1 for column in zip(*moves, strict=True))
@@ -71,10 +71,27 @@ def _branches(body: Any) -> Iterator[Any]:
             yield inner.block
 
 
+def stores(root: Any, buffer: Any) -> list[Any]:
+    return [store for store in _find(root, "BufferStore") if store.buffer.same_as(buffer)]
+
+
+def loops_in(block: Any) -> list[Any]:
+    return _find(block.body, "For")
+
+
+def is_started_in(loop: Any, buffer: Any) -> bool:
+    """Whether the loop's body first sets the buffer, and has no edge tiles."""
+    writers = [r for r in _find(loop.body, "SBlockRealize") if stores(r.block, buffer)]
+    if len(writers) < 2 or uses(writers[0].block, buffer, writes=False):
+        return False
+    plain = all(use.is_plain for r in writers for use in uses(r.block, buffer, writes=True))
+    return plain and all(isinstance(r.predicate, tirx.IntImm) for r in writers)
+
+
 def uses(block: Any, buffer: Any, writes: bool) -> list[Use]:
     def accesses(root: Any) -> list[Any]:
         if writes:
-            return [store for store in _find(root, "BufferStore") if store.buffer.same_as(buffer)]
+            return stores(root, buffer)
         return [load for load in _find(root, "TensorLoad") if load.source.same_as(buffer)]
 
     body = [part for part in (block.init, block.body) if part is not None]
@@ -120,7 +137,7 @@ def most(extent: Any) -> int:
 
 
 def elements_written(sch: Schedule, block: SBlockRV, loops: list[Any]) -> int | None:
-    """How many elements these loops let the block write at most, or None under an irregular guard."""
+    """The most elements that the block writes in these loops, or None under an odd guard."""
     node, everything = sch.get(block), loops_round(sch, block)
     realize = next(r for r in _find(everything[-1], "SBlockRealize") if r.block.same_as(node))
     ranges = {
@@ -136,7 +153,7 @@ def elements_written(sch: Schedule, block: SBlockRV, loops: list[Any]) -> int | 
         if _find(comparison, "TensorLoad"):
             return None
     spatial = _variables(*(v for axis, v in pairs if axis.iter_type != tirx.IterVar.CommReduce))
-    own = [loop for loop in loops if loop.loop_var in spatial] + _find(node.body, "For")
+    own = [loop for loop in loops if loop.loop_var in spatial] + loops_in(node)
     return math.prod(most(loop.extent) for loop in own)
 
 

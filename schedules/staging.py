@@ -7,8 +7,9 @@ Each is first tried on a copy of the schedule, so a misuse changes nothing.
 from __future__ import annotations
 
 import contextlib
+import enum
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,6 +46,12 @@ def write_at(
     return _Request(sch, loop, block, write_buffer_index, storage_scope, writes=True).apply()
 
 
+class _Method(enum.Enum):
+    LIKE_THE_BUFFER = "the tile has the buffer's indices"
+    BY_ITERATION = "the tile has the block's axes, and the copy applies the index map"
+    WITH_ITS_INIT = "the block and the one that starts its sum share the tile"
+
+
 @dataclass
 class _Request:
     sch: Schedule
@@ -57,11 +64,11 @@ class _Request:
     def apply(self) -> SBlockRV:
         self._check_arguments()
         trial = self.sch.copy()
-        by_iteration = self._check_access()
+        method = self._choose_method()
         with self._refusing_what_tvm_refuses():
-            copy = self._stage(trial, by_iteration)
+            copy = self._stage(trial, method)
         self._check_tile(trial, copy)
-        return self._stage(self.sch, by_iteration)
+        return self._stage(self.sch, method)
 
     @property
     def _verb(self) -> str:
@@ -97,7 +104,9 @@ class _Request:
             ("storage_scope", self.scope, str),
         ):
             if not isinstance(value, kind):
-                raise TypeError(f"'{name}' must be a {kind.__name__}, not {type(value).__name__}")
+                raise TypeError(
+                    f"'{name}' must be of type {kind.__name__}, not {type(value).__name__}"
+                )
         for name, handle in (("loop", self.loop), ("block", self.block)):
             try:
                 self.sch.get(handle)
@@ -122,34 +131,48 @@ class _Request:
         loops = _accesses.loops_round(sch, block)
         return next((depth for depth, loop in enumerate(loops) if loop.same_as(wanted)), None)
 
-    def _check_access(self) -> bool:
-        """Whether the tile is indexed by the block's iteration, rather than like the buffer."""
+    def _choose_method(self) -> _Method:
         block, buffer = self.sch.get(self.block), self._regions[self.index].source
+        uses = _accesses.uses(block, buffer, self.writes)
+        if not uses:
+            raise self._refusal("the block no longer uses it, since a staged gather does")
         others = block.reads if self.writes else block.writes
         updates = any(region.source.same_as(buffer) for region in others)
         if updates and not self.writes:
             raise self._refusal("the block also writes it; stage it with write_at")
         if updates and block.init is None:
+            if _accesses.is_started_in(self.sch.get(self.loop), buffer):
+                return _Method.WITH_ITS_INIT
             raise self._refusal(
-                "the block updates it and has no T.init, so the tile would start undefined; "
-                "give it one, and call write_at before decompose_reduction"
+                "the block adds to it and has no T.init; give it one, "
+                "and call write_at before decompose_reduction"
             )
-        uses = _accesses.uses(block, buffer, self.writes)
         if self.writes and any(use.conditional for use in uses):
             raise self._refusal("the block writes only some elements; write every element")
         if all(use.is_plain if self.writes else use.is_dense for use in uses):
-            return False
+            return _Method.LIKE_THE_BUFFER
         if len({str(use.indices) for use in uses}) == 1 and uses[0].is_per_iteration:
-            return True
-        if self.writes or any(use.is_gather for use in uses):
+            self._check_tables(uses[0])
+            return _Method.BY_ITERATION
+        if self.writes or any(use.tables for use in uses):
             raise self._refusal(
-                "such indices are staged only where each iteration uses one element, "
-                "unconditionally; move the access to a block of its own and stage that block's result"
+                "such indices are staged only where each iteration always uses one element; "
+                "move the access to a block of its own, and stage that block's result"
             )
-        return False
+        return _Method.LIKE_THE_BUFFER
 
-    def _stage(self, sch: Schedule, by_iteration: bool) -> SBlockRV:
-        if by_iteration:
+    def _check_tables(self, use: _accesses.Use) -> None:
+        """TVM does not know that the copy reads the tables, so they must be ready beforehand."""
+        for table in use.tables:
+            if table.scope() != "global" or _accesses.stores(self.sch.get(self.loop), table):
+                raise self._refusal(
+                    f"its table '{table.name}' must be in global memory, and ready before the loop"
+                )
+
+    def _stage(self, sch: Schedule, method: _Method) -> SBlockRV:
+        if method is _Method.WITH_ITS_INIT:  # TVM's own guards no edge, and these tiles have none
+            return sch.write_at(self.loop, self.block, self.index, self.scope)
+        if method is _Method.BY_ITERATION:
             cache = sch.reindex_cache_write if self.writes else sch.reindex_cache_read
             block = sch.get(self.block)
             axes = _accesses.axes_of(block, self._regions[self.index].source, self.writes)
@@ -179,8 +202,10 @@ class _Request:
         return inner if is_unit else sch.add_unit_loop(inner)
 
     def _check_tile(self, trial: Schedule, copy: SBlockRV) -> None:
-        loops = _accesses.loops_round(trial, copy)
-        sides = loops[len(loops) - len(trial.get(copy).iter_vars) :]
+        depth = self._depth(trial, copy) or 0
+        sides = _accesses.loops_round(trial, copy)[depth + 1 :] + _accesses.loops_in(
+            trial.get(copy)
+        )
         for side in sides:
             if _accesses.most(side.extent) > _LONGEST_SIDE:
                 raise self._refusal(
@@ -188,7 +213,7 @@ class _Request:
                     "split the loops that index the buffer, and stage it further in"
                 )
         if self.writes:
-            below = _accesses.loops_round(trial, self.block)[len(loops) - len(sides) :]
+            below = _accesses.loops_round(trial, self.block)[depth + 1 :]
             written = _accesses.elements_written(trial, self.block, below)
             if written is None:
                 raise self._refusal("its T.where leaves out elements that the copy would write")
@@ -199,7 +224,7 @@ class _Request:
                 )
 
 
-def _picking(axes: list[int], block: Any) -> Callable[..., Any]:
+def _picking(axes: list[int], block: Any) -> Any:
     """An index map from the block's iteration to some of its axes."""
     names = [tvm.tirx.Var(axis.var.name, axis.var.ty) for axis in block.iter_vars]
     return tvm.tirx.IndexMap(names, [names[axis] for axis in axes], None)

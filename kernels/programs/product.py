@@ -6,6 +6,7 @@ from typing import Any
 from tvm import tirx
 from tvm.s_tir import Schedule
 from tvm.script import tirx as T
+from tvm.sym import Analyzer
 
 from memhammer.kernels._product import Epilogue, Given, Operand, Product
 from memhammer.layout import Layout
@@ -35,7 +36,8 @@ def scheduled_product(product: Product, tiles: GemmTiles) -> Any:
     for index, gather in enumerate(("gather_a", "gather_b")):
         read_at(sch, k_step, multiply, index, "shared")
         sch.compute_inline(sch.get_sblock(gather))
-    sch.annotate(k_step, "num_stages", tiles.stages)
+    if numbers.move_along_k():
+        sch.annotate(k_step, "num_stages", tiles.stages)
     scope = "local" if product.a.dtype == "float32" else "wmma.accumulator"
     finish = write_at(sch, i_wave, multiply, 0, scope)
     sch.reverse_compute_inline(sch.get_sblock("finish"))
@@ -127,6 +129,13 @@ class _Numbers:
             nested = isinstance(stride, Layout)
             offset += stride.offset([wide]) if nested else wide * self.value(stride)
         return offset
+
+    def move_along_k(self) -> bool:
+        """If not, as when K is 1, there is nothing to load ahead."""
+        k, zero = tirx.Var("k", "int32"), T.int32(0)
+        sides = (self.product.a, (zero, zero, k)), (self.product.b, (zero, k, zero))
+        steps = (self.offset(x, at) - self.offset(x, [zero] * 3) for x, at in sides)
+        return not all(Analyzer().can_prove(step == 0) for step in steps)
 
     def element(self, memory: Any, operand: Operand, indices: Sequence[Any]) -> Any:
         value = memory[self.offset(operand, indices)]

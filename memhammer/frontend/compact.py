@@ -99,10 +99,13 @@ def _compact(
 
     home, origin = None, origin_in(body)
     wanted = _size(buffer, uses, origin) > _LARGE or any(use.stmt.site.auto_copy for use in uses)
+    is_read = not all(use.overwrites for use in uses)
     for depth, scope in enumerate(_common_path(uses) if wanted else ()):
         inner = origin_in(scope.body)
         if isinstance(scope, For) and not _self_contained(scope, depth, uses, inner):
             break
+        if (scope.site.auto_copy or not is_read) and _size(buffer, uses, origin) <= _LARGE:
+            break  # the loops of a copy walk through its tile, not from tile to tile
         if isinstance(scope, For) and inner != origin:
             home, origin = scope, inner
     if buffer.in_registers and count > 1 and units.isdisjoint(v for o in origin for v in o.vars):
@@ -204,7 +207,7 @@ def _box(alloc: Alloc, uses: list[_Use], origin: list[Expr]) -> tuple[tuple[Expr
 
 
 def _is_split_past_its_end(uses: list[_Use], dim: int, start: Expr, size: Expr) -> bool:
-    """Whether a schedule's tile is larger than the whole buffer. Matrix instructions need it whole."""
+    """Whether a schedule's tile is longer than the buffer. Matrix instructions need all of it."""
 
     def is_guarded(use: _Use) -> bool:
         index = ops.cast(use.indices[dim], "int64")
@@ -220,7 +223,7 @@ def _is_split_past_its_end(uses: list[_Use], dim: int, start: Expr, size: Expr) 
 
 
 def _check_not_passed_between_units(alloc: Alloc, uses: list[_Use]) -> None:
-    """Run in order, a tile allocated outside a wave loop would carry one wave's values to the next."""
+    """In order, a tile allocated outside a wave loop carries one wave's values to the next."""
     by_phase: dict[Control | None, list[_Use]] = {}
     for use in uses:
         by_phase.setdefault(next((s for s in use.path if isinstance(s, Phase)), None), []).append(
@@ -230,7 +233,7 @@ def _check_not_passed_between_units(alloc: Alloc, uses: list[_Use]) -> None:
     for found in by_phase.values():
         if written and not found[0].overwrites:
             raise found[0].stmt.site.error(
-                "it is allocated outside a threadIdx loop that writes it, and read before it is set",
+                "it is allocated outside a threadIdx loop that writes it, and read before it's set",
                 "allocate it inside the loop, index it by the loop's variable, or make it shared",
                 alloc.buffer,
             )

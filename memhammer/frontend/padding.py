@@ -33,19 +33,43 @@ class _Edge:
         return plainest(ops.cast(element.args[self.dim], "int64") * self.sign + self.rest)
 
 
+@dataclass
+class _Known:
+    nonzero: set[Expr]  # the factors of the grid's extents
+    # The tiles that are set throughout by now, each with the edges past which it holds zeros.
+    filled: dict[Buffer, set[_Edge]] = dataclasses.field(default_factory=dict)
+
+    def is_harmless(self, expr: Expr) -> bool:
+        """Whether it can be evaluated whatever the guard says."""
+        divisions = (e for e in walk(expr) if e.op in ("div", "mod", "floordiv", "floormod"))
+        divisors = (e.args[1] for e in divisions if not dtypes.is_float(e.dtype))
+        return all(_factors(divisor) <= self.nonzero for divisor in divisors) and all(
+            _is_inside(e) and (e.value.in_registers or e.value in self.filled) for e in loads(expr)
+        )
+
+    def zero_past(self, value: Expr) -> set[Expr]:
+        """The comparisons, in their plainest form, whose failure makes the value exactly zero."""
+        if value.op == "cast":
+            return self.zero_past(value.args[0])
+        if value.op == "mul":  # one zero is not enough: the other factor could be infinite
+            return set.intersection(*map(self.zero_past, value.args))
+        if value.op == "load":
+            return {edge.at(value) for edge in self.filled.get(value.value, ())}
+        return set()
+
+
 def pad_edges(body: Body, kernel: Kernel) -> Body:
     body = _with_whole_copies(body)
     edges = dict(_tile_edges(body, kernel))
-    zero_past: dict[Buffer, set[_Edge]] = {}
+    fillers = set(_fillers(body, _writers(body)))
+    known = _Known({factor for _, extent in kernel.grid.values() for factor in _factors(extent)})
     changed: dict[Stmt, Nest] = {}
-    nonzero = {factor for _, extent in kernel.grid.values() for factor in _factors(extent)}
-    filling = set(_fillers(body, _writers(body)))
     for nest in statements(body):
-        if isinstance(nest, Nest) and nest.guard is not ops.TRUE:
+        if isinstance(nest, Nest):
             own = edges.get(nest.buffer, set())
-            changed[nest], zeroed = _padded(nest, own, zero_past, nonzero)
-            if nest in filling:
-                zero_past[nest.buffer] = zeroed
+            changed[nest], zeroed = _padded(nest, own, known)
+            if nest in fillers and changed[nest].guard is ops.TRUE:
+                known.filled[nest.buffer] = own if zeroed else set()
     return rewrite(body, lambda stmt: [changed.get(stmt, stmt)])
 
 
@@ -78,21 +102,27 @@ def _with_whole_copies(body: Body) -> Body:
             readers.setdefault(element.value, []).append((element, nest))
 
     def widened(nest: Nest) -> Nest:
-        for dim, (axis, size) in enumerate(zip(nest.indices, nest.buffer.extents, strict=True)):
-            edge = _Edge(dim, 1, const(-axis.extent, "int64"))
-            if axis in nest.axes and axis.extent < size:
+        for dim, size in enumerate(nest.buffer.extents):
+            index = nest.indices[dim]
+            edge = _Edge(dim, 1, const(-index.extent, "int64"))
+            if (index in nest.axes or index is const(0)) and index.extent < size:
                 if any(edge.at(e) in _comparisons(user) for e, user in readers[nest.buffer]):
-                    whole = var(axis.value, "int32", 0, size - 1)
-                    nest = reaxed(
-                        nest, {axis: whole}, [whole if a is axis else a for a in nest.axes]
-                    )
-                    guard = ops.all_of([ops.le(whole, axis.hi), nest.guard])
-                    nest = dataclasses.replace(nest, guard=guard)
+                    nest = _along_whole_tile(nest, dim)
         return nest
 
     tiles = [tile for tile in readers if tile.scope != "global" and len(writers.get(tile, ())) == 1]
     changed: dict[Stmt, Nest] = {writers[tile][0]: widened(writers[tile][0]) for tile in tiles}
     return rewrite(body, lambda stmt: [changed.get(stmt, stmt)])
+
+
+def _along_whole_tile(nest: Nest, dim: int) -> Nest:
+    old, whole = nest.indices[dim], var(f"x{dim}", "int32", 0, nest.buffer.extents[dim] - 1)
+    if old.is_const:
+        indices = (*nest.indices[:dim], whole, *nest.indices[dim + 1 :])
+        nest = dataclasses.replace(nest, indices=indices, axes=(*nest.axes, whole))
+    else:
+        nest = reaxed(nest, {old: whole}, [whole if axis is old else axis for axis in nest.axes])
+    return dataclasses.replace(nest, guard=ops.all_of([ops.le(whole, old.hi), nest.guard]))
 
 
 def _tile_edges(body: Body, kernel: Kernel) -> Iterator[tuple[Buffer, set[_Edge]]]:
@@ -160,49 +190,30 @@ def _factors(index: Expr) -> set[Expr]:
     return {index} if index.lo <= 0 else set()
 
 
-def _is_harmless(expr: Expr, nonzero: set[Expr]) -> bool:
-    """Whether it can be evaluated whatever the guard says."""
-    divisions = (e for e in walk(expr) if e.op in ("div", "mod", "floordiv", "floormod"))
-    divisors = (e.args[1] for e in divisions if not dtypes.is_float(e.dtype))
-    return all(_factors(x) <= nonzero for x in divisors) and all(map(_is_inside, loads(expr)))
-
-
-def _zero_where_false(value: Expr, zero_past: dict[Buffer, set[_Edge]]) -> set[Expr]:
-    """The comparisons, in their plainest form, whose failure makes the value exactly zero."""
-    if value.op == "cast":
-        return _zero_where_false(value.args[0], zero_past)
-    if value.op == "mul":  # one zero is not enough: the other factor could be infinite
-        return set.intersection(*(_zero_where_false(arg, zero_past) for arg in value.args))
-    if value.op == "load":
-        return {edge.at(value) for edge in zero_past.get(value.value, ())}
-    return set()
-
-
-def _padded(
-    nest: Nest, edges: set[_Edge], zero_past: dict[Buffer, set[_Edge]], nonzero: set[Expr]
-) -> tuple[Nest, set[_Edge]]:
-    """The nest without needless guards, and the edges past which it writes zeros."""
-    if nest.guard.buffers or not _is_inside(nest.target) or not _is_harmless(nest.guard, nonzero):
-        return nest, set()
+def _padded(nest: Nest, edges: set[_Edge], known: _Known) -> tuple[Nest, bool]:
+    """The nest without needless guards, and whether it then writes zeros past the tile's edges."""
+    if nest.guard is ops.TRUE or not _is_inside(nest.target):
+        return nest, False
+    if nest.guard.buffers or not known.is_harmless(nest.guard):
+        return nest, False
     comparisons = _comparisons(nest)
     past = {edge.at(nest.target) for edge in edges}
-    harmless = _is_harmless(nest.value, nonzero)
-    if nest.buffer in nest.value.buffers:
-        if harmless and nest.value.op == "add" and nest.value.args[0] is nest.target:
-            past |= _zero_where_false(nest.value.args[1], zero_past)
-        dropped = [part for form, part in comparisons.items() if form in past and harmless]
-        return _without(nest, dropped), set()
-    zero = _zero_where_false(nest.value, zero_past) if harmless else set()
-    dropped = [part for form, part in comparisons.items() if form in past]
-    masks = [part for form, part in comparisons.items() if form in past - zero]
-    bare = _without(nest, dropped)
-    if nest.value.is_const and nest.value.value != 0:
-        return bare, set()
-    value, nothing = nest.value, const(0, nest.value.dtype)
+    value, harmless = nest.value, known.is_harmless(nest.value)
+    if nest.buffer in value.buffers:
+        if value.op == "add" and value.args[0] is nest.target:
+            past |= known.zero_past(value.args[1])
+        return _without(
+            nest, [p for form, p in comparisons.items() if form in past and harmless]
+        ), False
+    bare = _without(nest, [part for form, part in comparisons.items() if form in past])
+    if value.is_const:
+        return bare, value.value == 0
+    masked = past - known.zero_past(value) if harmless else past
+    masks = [part for form, part in comparisons.items() if form in masked]
+    nothing = const(0, value.dtype)
     if value.op == "select" and value.args[2] is nothing:
         masks, value = [*masks, value.args[0]], value.args[1]
-    value = ops.select(ops.all_of(masks), value, nothing)
-    return dataclasses.replace(bare, value=value), edges if bare.guard is ops.TRUE else set()
+    return dataclasses.replace(bare, value=ops.select(ops.all_of(masks), value, nothing)), True
 
 
 def _without(nest: Nest, dropped: Sequence[Expr]) -> Nest:

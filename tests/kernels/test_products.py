@@ -1,0 +1,171 @@
+"""GEMM and convolution against PyTorch."""
+
+import math
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+import memhammer as mh
+from memhammer import kernels
+from tests.support import ARCHS, emulator
+
+TYPES = (torch.float16, torch.bfloat16, torch.float32)
+
+
+def whole_numbers(shape, dtype, seed=0):
+    """Their sums are exact in float32, so every result can be compared for equality."""
+    return torch.randint(-3, 4, shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
+
+
+def stored_at_random(values, rng):
+    """The values as a view with shuffled, padded, nested and reversed dimensions, and its memory.
+
+    What the view leaves out is NaN.
+    """
+    parts = []
+    for size in values.shape:
+        inner = rng.choice([1, 1, *(n for n in (2, 8) if size % n == 0)])
+        parts.append([size // inner, inner] if inner > 1 else [size])
+    strides, step, unit = [[0] * len(p) for p in parts], 1, rng.choice([1, 8])
+    places = [(dim, i) for dim, sizes in enumerate(parts) for i in range(len(sizes))]
+    for dim, i in rng.sample(places, len(places)):
+        strides[dim][i] = step * rng.choice([1, 1, 1, 1, -1])
+        step = -(-step * parts[dim][i] // unit) * unit + rng.choice([0, unit])
+    flat = torch.full((2 * step + 16,), math.nan, dtype=values.dtype)
+    origin = step + rng.choice([0, unit])
+    view = mh.interpret_memory(flat, parts, strides, offset=origin)
+    where = torch.from_numpy(
+        origin - view.layout.origin + view.layout.offset(np.indices(values.shape))
+    )
+    flat[where] = values
+    return view, flat, where
+
+
+def check_written(flat, where, expected):
+    wanted = torch.full_like(flat, math.nan)
+    wanted[where] = expected.to(flat.dtype)
+    torch.testing.assert_close(flat, wanted, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_gemm_over_random_views(seed):
+    rng = random.Random(seed)
+    m, n, k = (rng.choice([1, 7, 24, 64, 72, 130]) for _ in range(3))
+    left, right = rng.choice([((), ()), ((2,), (2,)), ((2, 1), (3,)), ((3,), ())])
+    dtype = TYPES[seed // 2 % 3]
+    a, b = whole_numbers((*left, m, k), dtype, 1), whole_numbers((*right, k, n), dtype, 2)
+    expected = a.float() @ b.float()
+    out, flat, where = stored_at_random(torch.full_like(expected, 99, dtype=rng.choice(TYPES)), rng)
+    with mh.simulate(ARCHS[seed % 3]):
+        kernels.gemm(stored_at_random(a, rng)[0], stored_at_random(b, rng)[0], out=out)
+    check_written(flat, where, expected)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_conv2d_over_random_views(seed):
+    rng = random.Random(seed)
+    groups, dtype = rng.choice([1, 1, 2, 3]), TYPES[seed // 2 % 3]
+    channels, filters = (rng.choice([1, 3, 8, 16]) for _ in range(2))
+    x = whole_numbers((rng.randint(1, 3), groups * channels, rng.randint(6, 9), 8), dtype, 1)
+    weight = whole_numbers((groups * filters, channels, *rng.choices([1, 2, 3], k=2)), dtype, 2)
+    bias = rng.choice([None, whole_numbers((groups * filters,), torch.float32, 3)])
+    window = [tuple(rng.choices(values, k=2)) for values in ([1, 2], [0, 1, 2], [1, 2])]
+    expected = functional.conv2d(x.float(), weight.float(), bias, *window, groups)
+    out, flat, where = stored_at_random(torch.full_like(expected, 99, dtype=dtype), rng)
+    views = (stored_at_random(values, rng)[0] for values in (x, weight))
+    with mh.simulate(ARCHS[seed % 3]):
+        kernels.conv2d(*views, bias, *window, groups, out=out)
+    check_written(flat, where, expected)
+
+
+def test_channels_in_blocks_are_gathered_as_vectors():
+    x, weight = whole_numbers((2, 16, 7, 7), torch.half), whole_numbers((8, 16, 3, 3), torch.half)
+
+    def in_blocks(tensor):
+        stored = tensor.unflatten(1, (2, 8)).permute(0, 1, 3, 4, 2).contiguous()
+        return mh.as_view(stored).collapse([[0], [1, 4], [2], [3]])
+
+    with mh.simulate("sm_90a") as run:
+        result = kernels.conv2d(in_blocks(x), in_blocks(weight), padding=1)
+    assert torch.equal(result, functional.conv2d(x.float(), weight.float(), padding=1).half())
+    assert "cp.async.cg" in run.launches[0].assembly
+
+
+@pytest.mark.parametrize(
+    ("epilogue", "reference"),
+    [("gelu", functional.gelu), (lambda x: x * x + 1, lambda x: x * x + 1)],
+)
+def test_bias_and_epilogue(epilogue, reference):
+    a, b = whole_numbers((2, 20, 8), torch.half) / 4, whole_numbers((8, 24), torch.half, 1)
+    bias = whole_numbers((24,), torch.half, 2)
+    with mh.simulate("gfx1151"):
+        result = kernels.gemm(a, b, bias=bias, epilogue=epilogue)
+    torch.testing.assert_close(result, reference(a.float() @ b.float() + bias).half())
+
+
+def test_empty_sizes():
+    with mh.simulate("gfx942"):
+        assert kernels.gemm(torch.ones(0, 4), torch.ones(4, 3)).shape == (0, 3)
+        result = kernels.gemm(torch.ones(2, 0), torch.ones(0, 3), bias=torch.arange(3.0))
+    assert result.tolist() == [[0, 1, 2]] * 2
+
+
+def test_a_changing_size_reuses_its_kernel():
+    b = whole_numbers((64, 64), torch.half)
+    with mh.simulate("gfx942") as run:
+        for m in (3, 17, 61):
+            a = whole_numbers((m, 64), torch.half)
+            assert torch.equal(kernels.gemm(a, b), (a.float() @ b.float()).half())
+    assert len({launch.binary for launch in run.launches}) == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"b": torch.ones(5, 4)}, ValueError, "K differs"),
+        ({"b": torch.ones(4, 4).half()}, TypeError, "'b' is float16"),
+        ({"bias": torch.ones(3)}, ValueError, "'bias' has shape"),
+        ({"epilogue": "tanh"}, ValueError, "'epilogue'"),
+        ({"epilogue": torch.relu}, TypeError, "'epilogue'"),
+        ({"out": torch.ones(4).expand(4, 4)}, ValueError, "'out' overlaps"),
+    ],
+)
+def test_bad_arguments(options, error, message):
+    with mh.simulate("gfx942"), pytest.raises(error, match=message):
+        kernels.gemm(**{"a": torch.ones(4, 4), "b": torch.ones(4, 4), **options})
+
+
+@pytest.mark.parametrize(
+    ("arch", "transposed"),
+    [("gfx942", True), ("gfx950", False), ("gfx1151", True), ("gfx1201", False), ("sm_90a", True)],
+)
+def test_large_tiles_have_no_bank_conflicts_and_no_scratch(arch, transposed):
+    a = torch.empty(4096, 4096, dtype=torch.bfloat16)
+    with mh.simulate(arch, launcher=lambda *_: None) as run:
+        kernels.gemm(a, a.T if transposed else a)
+    report = run.launches[0].report
+    assert (report.lds_conflicts, report.scratch_bytes) == (0, 0)
+    assert report.matrix_instructions
+
+
+def run_both(device):
+    a, b = whole_numbers((70, 72), torch.half), whole_numbers((40, 72), torch.half, 1).T
+    x = whole_numbers((1, 6, 6, 8), torch.half).permute(0, 3, 1, 2)
+    weight = whole_numbers((16, 3, 3, 8), torch.half).permute(0, 3, 1, 2)
+    product = kernels.gemm(a.to(device), b.to(device))
+    assert torch.equal(product.cpu(), (a.float() @ b.float()).half())
+    image = kernels.conv2d(x.to(device), weight.to(device), padding=1)
+    assert torch.equal(image.cpu(), functional.conv2d(x.float(), weight.float(), padding=1).half())
+
+
+def test_machine_code():
+    with mh.simulate("gfx942", emulator()):
+        run_both("cpu")
+
+
+@pytest.mark.gpu
+def test_on_the_gpu():
+    run_both("cuda")

@@ -1,0 +1,49 @@
+import numpy as np
+import pytest
+from tvm.s_tir import Schedule
+
+import memhammer as mh
+from memhammer.schedules import schedule_attention, schedule_matmul
+from tests.schedules.programs import attention, matmul
+from tests.support import ARCHS, in_order, simulated
+
+
+def run_matmul(declared, m, n, k, arch):
+    random = np.random.default_rng(0)
+    a, b = (random.integers(-3, 4, shape).astype("float16") for shape in ((m, k), (k, n)))
+    func = schedule_matmul(Schedule(matmul(declared, n, k))).mod["main"]
+    c, table = np.full((m, n), np.nan, "float32"), np.zeros(m, "int32")
+    results, launch = simulated(func, arch, a, b, c, table)
+    np.testing.assert_array_equal(results[2], a.astype("float32") @ b.astype("float32"))
+    return launch
+
+
+def test_matmul_of_a_thousand_cubed():
+    launch = run_matmul(1000, 1000, 1000, 1000, "gfx942")
+    assert launch.report.matrix_instructions
+    assert launch.lds_conflicts == 0
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_matmul_with_a_symbolic_m(arch):
+    assert run_matmul("M", 131, 136, 72, arch).report.matrix_instructions
+
+
+def test_edge_tiles_keep_group_products_and_asynchronous_copies():
+    program = mh.compile(schedule_matmul(Schedule(matmul("M", 1000, 1000))), "sm_90a")
+    assert "wgmma.mma_async" in program.assembly
+    assert "cp.async.cg" in program.assembly
+
+
+@pytest.mark.parametrize(
+    ("arch", "declared", "queries", "keys"),
+    [(ARCHS[0], 64, 64, 128), (ARCHS[1], 20, 20, 40), (ARCHS[2], "M", 70, 100)],
+)
+def test_attention(arch, declared, queries, keys):
+    random = np.random.default_rng(0)
+    args = [random.normal(size=(2, n, 64)).astype("float16") for n in (queries, keys, keys)]
+    args.append(np.full((2, queries, 64), np.nan, "float32"))
+    func = attention(declared, keys, 64)
+    results, launch = simulated(schedule_attention(Schedule(func)).mod["main"], arch, *args)
+    np.testing.assert_allclose(results[3], in_order(func, *args)[3], atol=1e-3)
+    assert launch.report.matrix_instructions
