@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -44,7 +45,7 @@ def sharded_attention(
     if rank < 0:
         raise ValueError("this process is no member of 'group'")
     require_tensor("seqused_k", seqused_k, 1)
-    attend = functools.partial(
+    attend: Callable[..., Any] = functools.partial(
         paged_attention,
         q,
         k,

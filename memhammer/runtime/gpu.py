@@ -11,7 +11,7 @@ from typing import Any
 
 from memhammer.runtime import drivers
 from memhammer.runtime.image import Dim3, Image
-from memhammer.runtime.signature import Param
+from memhammer.runtime.signature import GRID_LIMITS, Param
 from memhammer.runtime.tensors import item_size
 
 # `struct` packs these from Python numbers. Scalars of other types are given as bytes.
@@ -96,25 +96,27 @@ class Kernel:
         self.context, self.function = _load(image.binary, self.name, self.shared, device)
         layout = argument_layout((*image.signature.params, *image.signature.symbols))
         self.pack, self.scratch = layout.pack_into, _Scratch(self.driver, layout.size)
+        most = (self.driver.MOST_THREADS // threads for threads in self.block)
+        x, y, z = map(min, GRID_LIMITS, most)
+        self.grid_limits = x, y, z
 
-    def configure(self, grid: Dim3) -> tuple[Any, ...]:
-        """The driver's arguments up to the stream."""
-        if max(g * b for g, b in zip(grid, self.block, strict=True)) > self.driver.MOST_THREADS:
+    def check(self, grid: Dim3) -> None:
+        if any(size > most for size, most in zip(grid, self.grid_limits, strict=True)):
             raise ValueError(
                 f"these arguments need a grid of {grid} workgroups of {self.block} threads, and "
                 f"{self.driver.NAME} allows {self.driver.MOST_THREADS} threads along an axis"
             )
-        return self.function, *grid, *self.block, self.shared
 
-    def launch(self, configuration: tuple[Any, ...], values: Sequence[Any]) -> None:
-        driver = self.driver
+    def launch(self, grid: Dim3, values: Sequence[Any]) -> None:
+        driver, function, (x, y, z) = self.driver, self.function, grid
+        (bx, by, bz), shared = self.block, self.shared
         arguments, extra, stream, context, context_address = self.scratch.parts
         self.pack(arguments, 0, *values)
         stream.value = self.stream_of(self.device)
         if not driver.get_context(context_address) and context.value == self.context:
-            status = driver.launch(*configuration, stream, None, extra)
+            status = driver.launch(function, x, y, z, bx, by, bz, shared, stream, None, extra)
         else:
             with driver.inside(self.context):
-                status = driver.launch(*configuration, stream, None, extra)
+                status = driver.launch(function, x, y, z, bx, by, bz, shared, stream, None, extra)
         if status:
             driver.check(status, f"the launch of '{self.name}'")

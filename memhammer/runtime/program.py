@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextvars
 import struct
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from memhammer.runtime import gpu, tensors
 from memhammer.runtime.image import Dim3, Image
+from memhammer.runtime.shortcut import Shortcut, make_shortcut, no_shortcut
 from memhammer.runtime.signature import Geometry, Signature, scalar
 
 __all__ = ["EXECUTOR", "ON_THE_CPU", "Executor", "Image", "Program"]
@@ -27,18 +28,6 @@ class Executor(Protocol):
 
 EXECUTOR: contextvars.ContextVar[Executor | None] = contextvars.ContextVar("executor", default=None)
 ON_THE_CPU = 'is on the CPU: move it to a GPU, or run it under `with memhammer.simulate("gfx942"):`'
-_REMEMBERED = 4096  # kinds of call, for each program
-# What a tensor's role is in a call, and a scalar's: it takes part in formulas, or is only passed.
-_TENSOR, _DECIDES, _PASSED = range(3)
-
-
-class _Checked(NamedTuple):
-    """A call that passed its checks. The next of its kind needs only its addresses checked."""
-
-    kernel: gpu.Kernel
-    configuration: tuple[Any, ...]
-    geometry: Geometry
-    symbols: list[Any]
 
 
 class Program:
@@ -47,8 +36,8 @@ class Program:
     def __init__(self, image: Image) -> None:
         self._image = image
         self._kernels: dict[int, gpu.Kernel] = {}
-        self._roles: tuple[int, ...] = ()
-        self._checked: dict[tuple[Any, ...], _Checked] = {}
+        self._shortcut: Shortcut = no_shortcut
+        self._classes: set[type] = set()  # of the tensors that have passed the full check
 
     @property
     def name(self) -> str:
@@ -79,28 +68,16 @@ class Program:
         if executor := EXECUTOR.get():
             return self._simulate(executor, args)
         try:
-            kind, values = self._kind_of(args)
-            kernel, configuration, geometry, symbols = self._checked[kind]
-        except (AttributeError, LookupError, RuntimeError, TypeError, ValueError):
-            return self._check_and_launch(args)
-        geometry.check_addresses(values)
-        try:
-            kernel.launch(configuration, values + symbols)
-        except (OverflowError, TypeError, struct.error):  # a scalar that the full check will name
-            self._check_and_launch(args)
-
-    def _kind_of(self, args: Sequence[Any]) -> tuple[tuple[Any, ...], list[Any]]:
-        """All that the checks depend on but the addresses, and the values to pass. Kept lean."""
-        kind: list[Any] = []
-        values = []
-        for role, arg in zip(self._roles, args, strict=True):
-            if role == _TENSOR:
-                kind += type(arg), arg.dtype, arg.shape, arg.stride(), arg.device, arg.is_neg()
-                values.append(arg.data_ptr())
-            else:
-                kind += type(arg), role == _DECIDES and arg
-                values.append(arg)
-        return tuple(kind), values
+            device, grid, values = self._shortcut(*args)  # type: ignore[misc]
+            kernel = self._kernels[device]
+        except Exception:  # it gave None, or tripped over an odd argument
+            kernel = None
+        if kernel:
+            try:
+                return kernel.launch(grid, values)
+            except (OverflowError, struct.error):  # a scalar does not fit
+                pass
+        self._check_and_launch(args)
 
     def _check_and_launch(self, given: Sequence[Any]) -> None:
         signature = self._image.signature
@@ -112,21 +89,12 @@ class Program:
             return
         if device not in self._kernels:
             self._kernels[device] = gpu.Kernel(self._image, device)
-        kernel, symbols = self._kernels[device], list(map(_packable, geometry.symbols))
-        checked = _Checked(kernel, kernel.configure(geometry.grid), geometry, symbols)
-        kernel.launch(checked.configuration, [*map(_packable, values), *symbols])
-        if all(a is b for a, b in zip(args, given, strict=True)):
-            self._remember(signature, args, checked)
-
-    def _remember(self, signature: Signature, args: Sequence[Any], checked: _Checked) -> None:
-        if all(param.shape is not None or param.dtype in gpu.CODES for param in signature.params):
-            self._roles = self._roles or tuple(
-                _TENSOR if p.shape is not None else _DECIDES if p in signature.deciding else _PASSED
-                for p in signature.params
-            )
-            if len(self._checked) >= _REMEMBERED:
-                self._checked.clear()
-            self._checked[self._kind_of(args)[0]] = checked
+        kernel = self._kernels[device]
+        kernel.check(geometry.grid)
+        kernel.launch(geometry.grid, [_packable(value) for value in (*values, *geometry.symbols)])
+        if self._shortcut is no_shortcut:
+            self._shortcut = make_shortcut(signature, kernel.grid_limits, self._classes)
+        self._classes.update(type(arg) for arg in args if hasattr(arg, "data_ptr"))
 
     def _simulate(self, executor: Executor, given: Sequence[Any]) -> None:
         image = executor.image_for(self._image)

@@ -21,7 +21,7 @@ from memhammer.runtime.overlap import overlap, overlaps_itself
 from memhammer.runtime.tensors import TensorType, item_size, numpy_type
 
 Formula = Any
-_GRID_LIMITS = ((1 << 31) - 1, 65535, 65535)
+GRID_LIMITS = ((1 << 31) - 1, 65535, 65535)
 
 
 def _remainder(a: Any, b: Any) -> Any:
@@ -29,7 +29,7 @@ def _remainder(a: Any, b: Any) -> Any:
     return abs(a) % abs(b) * (-1 if a < 0 else 1)
 
 
-_OPERATIONS: dict[str, tuple[str, Callable[..., Any]]] = {
+OPERATIONS: dict[str, tuple[str, Callable[..., Any]]] = {
     "add": ("+", lambda *terms: sum(terms)),
     "sub": ("-", operator.sub),
     "mul": ("*", operator.mul),
@@ -52,7 +52,6 @@ _OPERATIONS: dict[str, tuple[str, Callable[..., Any]]] = {
     "max": ("", max),
     "select": ("", lambda condition, a, b: a if condition else b),
 }
-OPERATIONS = frozenset(_OPERATIONS)
 
 
 def evaluate(formula: Formula, values: Mapping[str, Any]) -> Any:
@@ -62,9 +61,9 @@ def evaluate(formula: Formula, values: Mapping[str, Any]) -> Any:
     if name == "select":  # these three skip what they don't need, as it may divide by zero
         return evaluate(parts[1 if evaluate(parts[0], values) else 2], values)
     if name in ("and", "or"):
-        return _OPERATIONS[name][1](evaluate(part, values) for part in parts)
+        return OPERATIONS[name][1](evaluate(part, values) for part in parts)
     try:
-        return _OPERATIONS[name][1](*[evaluate(part, values) for part in parts])
+        return OPERATIONS[name][1](*[evaluate(part, values) for part in parts])
     except ZeroDivisionError:
         raise ValueError(f"these arguments make {_spell(formula)} divide by zero") from None
 
@@ -72,7 +71,7 @@ def evaluate(formula: Formula, values: Mapping[str, Any]) -> Any:
 def _spell(formula: Formula) -> str:
     if not isinstance(formula, list):
         return str(formula)
-    sign, parts = _OPERATIONS[formula[0]][0], [_spell(part) for part in formula[1:]]
+    sign, parts = OPERATIONS[formula[0]][0], [_spell(part) for part in formula[1:]]
     return f"({f' {sign} '.join(parts)})" if sign else f"{formula[0]}({', '.join(parts)})"
 
 
@@ -141,12 +140,10 @@ class Signature:
 
     @functools.cached_property
     def deciding(self) -> frozenset[Param]:
-        """The scalars that some formula reads, and flags, whose range packing does not check."""
+        """The scalars that some formula reads."""
         sizes = (size for p in self.params for size in (*(p.shape or ()), *p.strides))
         names = set(_names(["and", *sizes, *self.assumptions, *self.grid]))
-        return frozenset(
-            p for p in self.params if p.shape is None and (p.name in names or p.dtype == "bool")
-        )
+        return frozenset(p for p in self.params if p.shape is None and p.name in names)
 
     @functools.lru_cache(maxsize=4096)  # noqa: B019
     def geometry(self, given: tuple[Any, ...]) -> Geometry:
@@ -162,9 +159,9 @@ class Signature:
         except ValueError:
             values, owners = self._solve(tensors, scalars, keep_idle_strides=True)
         x, y, z = (max(evaluate(extent, values), 0) for extent in self.grid)
-        if x * y * z and any(map(operator.gt, (x, y, z), _GRID_LIMITS)):
+        if x * y * z and any(map(operator.gt, (x, y, z), GRID_LIMITS)):
             raise ValueError(
-                f"these arguments need a grid of {(x, y, z)}, and the limit is {_GRID_LIMITS}"
+                f"these arguments need a grid of {(x, y, z)}, and the limit is {GRID_LIMITS}"
             )
         symbols = tuple(
             scalar(symbol, values[symbol.name], f" (from '{owners[symbol.name]}')")

@@ -1,5 +1,7 @@
+import collections
 import ctypes
 import dataclasses
+import random
 import struct
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -10,9 +12,11 @@ import pytest
 import torch
 
 import memhammer as mh
-from memhammer.runtime.program import Program
+from memhammer.runtime.program import Program, _bind
+from memhammer.runtime.shortcut import make_shortcut
+from memhammer.runtime.signature import Param, Signature
 from tests.runtime.programs import scale
-from tests.runtime.rocm import metadata, on_gpu
+from tests.runtime.rocm import OnGpu, metadata, on_gpu
 from tests.support import parse
 
 
@@ -167,3 +171,44 @@ def test_threads_do_not_mix_their_arguments(rocm):
     for number, (a, b) in enumerate(pairs):
         own = [address(a), struct.pack("<f", number), address(b)]
         assert sum(launch.args[:3] == own for launch in rocm.launches) == 200
+
+
+def test_the_shortcut_accepts_only_what_the_full_check_accepts_and_passes_the_same():
+    rows, wide = Param("rows", "int32"), Param("s", "int64")
+    params = (
+        Param("A", "float32", ("rows", 4), ("s", 1), align=8),
+        Param("B", "float32", ("rows", 4), ("s", "t"), written=True),
+        Param("C", "float32", (["add", 1, "rows"],)),
+        Param("k", "int32"),
+    )
+    assumptions = (["or", ["eq", ["floormod", "s", 2], 0], ["lt", "k", 0]],)
+    grid = (["div", ["add", "k", 3], 2], ["select", ["lt", 1, "rows"], "rows", 1], 1)
+    signature = Signature(params, (rows, wide, Param("t", "int64")), assumptions, grid)
+    shortcut = make_shortcut(signature, (3, 9, 9), {OnGpu})
+    memory, chance, outcomes = torch.zeros(256), random.Random(0), collections.Counter()
+
+    def usually(value, *others):
+        return value if chance.random() < 0.9 else chance.choice(others)
+
+    for _ in range(2000):
+        n, s = chance.randint(0, 3), chance.choice([0, 2, 4, 5, 8, 12])
+        layouts = [
+            ((n, usually(4, 3)), (s, usually(1, 2)), usually(8, 9, 4)),
+            ((usually(n, 1), 4), (usually(s, 4), usually(1, 0, 3)), usually(100, 10, 12, 16)),
+            ((usually(n + 1, 2),), (usually(1, 2),), usually(200, 98, 103)),
+        ]
+        args = [on_gpu(memory.as_strided(*layout), usually(0, 0, 1)) for layout in layouts]
+        args.append(usually(1, -4, -1, 9, np.int8(2)))
+        quick = shortcut(*args)
+        try:
+            _, _, values, geometry = _bind(signature, args)
+        except ValueError:
+            assert quick is None
+            outcomes["refused"] += 1
+            continue
+        if n and 0 < geometry.grid[0] <= 3:
+            assert quick == (geometry.device, geometry.grid, (*values, *geometry.symbols))
+            outcomes["accepted"] += 1
+        else:
+            assert quick is None
+    assert min(outcomes["refused"], outcomes["accepted"]) > 200
