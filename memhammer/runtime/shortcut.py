@@ -71,7 +71,7 @@ def _listed(items: Iterator[str] | Sequence[str]) -> str:
 
 
 class _Writer:
-    """Argument i is a{i}, with address p{i}, sizes n{i}_{dim}, strides s{i}_{dim} and extent e{i}."""
+    """Argument i is a{i}, with address p{i}, sizes n{i}_{d}, strides s{i}_{d} and extent e{i}."""
 
     def __init__(self, signature: Signature) -> None:
         self.signature = signature
