@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import tvm
 from tvm import tirx
@@ -47,9 +47,11 @@ def compiling() -> Iterator[None]:
 class _Stage(functools.cached_property[_T]):
     """Takes the compiler's lock before the property's own, so that threads cannot deadlock."""
 
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        with compiling():
-            return super().__get__(instance, owner)
+    if not TYPE_CHECKING:  # which keeps the inherited overloads
+
+        def __get__(self, instance, owner=None):
+            with compiling():
+                return super().__get__(instance, owner)
 
 
 def arch_of(target: Any) -> Arch:

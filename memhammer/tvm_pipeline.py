@@ -36,9 +36,9 @@ _LAUNCH_SCALARS = ("int32", "int64", "uint32", "float32", "float64")
 @contextlib.contextmanager
 def _without_device_warnings() -> Iterator[None]:
     """TVM warns of a missing ROCm on file descriptor 2, and has no switch for it."""
-    sys.stderr.flush()
-    original = os.dup(2)
-    with tempfile.TemporaryFile() as captured:
+    with compiling(), tempfile.TemporaryFile() as captured:  # one thread at a time may swap it
+        sys.stderr.flush()
+        original = os.dup(2)
         os.dup2(captured.fileno(), 2)
         try:
             yield

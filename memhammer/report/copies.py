@@ -169,7 +169,7 @@ def _access(access: steps.Access, work: steps.Work, plan: Plan) -> Access:
         dtype=buffer.dtype,
         writes=access.writes,
         vector_bytes=access.size,
-        limit=access.limit,
+        limit=access.limit if access.axis else "each thread wants one element",
         edge_vector_bytes=min(max(edges, default=access.size), access.size),
         instruction=access.collective.instruction.name if access.collective else "",
         coalescing=coalescing,

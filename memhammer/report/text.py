@@ -15,6 +15,10 @@ if TYPE_CHECKING:
 Rows = list[tuple[str, str]]
 
 
+def _counted(number: int, noun: str) -> str:
+    return f"{number} {noun}" + "s" * (number != 1)
+
+
 def kernel_rows(report: Report) -> Rows:
     chip = lookup(report.arch)
     scalar = f", {report.scalar_registers} scalar" * bool(report.scalar_registers)
@@ -53,7 +57,7 @@ def access_title(access: Access) -> str:
 
 
 def access_rows(access: Access) -> Rows:
-    width = f"{access.vector_bytes} byte" + "s" * (access.vector_bytes > 1)
+    width = _counted(access.vector_bytes, "byte")
     if access.instruction:
         width += f", as the collective {access.instruction}"
     elif access.vector_bytes >= WIDEST:
@@ -68,7 +72,7 @@ def access_rows(access: Access) -> Rows:
             *rows,
             ("coalescing", f"{access.coalescing:.0%}, in runs of {access.run_bytes} bytes"),
         ]
-    conflicts = f"{access.lds_conflicts} extra cycles" if access.lds_conflicts else "none"
+    conflicts = _counted(access.lds_conflicts, "extra cycle") if access.lds_conflicts else "none"
     return [*rows, ("swizzle", str(access.swizzle)), ("bank conflicts", conflicts)]
 
 
