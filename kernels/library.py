@@ -1,4 +1,4 @@
-"""The attention kernels as PyTorch operators, which `torch.compile` and `torch.export` can trace."""
+"""The attention kernels as PyTorch operators, which `torch.compile` can trace."""
 
 from __future__ import annotations
 

@@ -11,14 +11,14 @@ import memhammer as mh
 from memhammer.kernels import scores
 from memhammer.kernels.call import Call, Config
 from memhammer.schedules import tuned
-from memhammer.schedules.tiles import AttentionTiles, attention_tiles
+from memhammer.schedules.tiles import AttentionTiles, attention_tiles, fit
 
 
 @mh.jit
 def program(arch: str, config: Config, tiles: AttentionTiles) -> Any:
     from memhammer.kernels.programs.attention import attention
 
-    return attention(config, tiles)
+    return fit(tiles, arch, functools.partial(attention, config))
 
 
 def prefill(call: Call, skip: int = 0) -> None:

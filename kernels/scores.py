@@ -1,4 +1,4 @@
-"""What happens to a score between the two products. Our options and the user's are written alike."""
+"""What happens to a score between the two products: our options and the user's, written alike."""
 
 from __future__ import annotations
 

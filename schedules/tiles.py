@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any
 
+import memhammer as mh
 from memhammer.arch import lookup
 
 
@@ -20,6 +22,17 @@ class AttentionTiles:
     value_parts: int = 1  # workgroups that share a tile's output columns
     shared_output: bool = False  # pass the output through shared memory, for wider stores
     lazy_maximum: bool = False  # let a row's maximum lag, so that most steps rescale nothing
+    fitted: bool = False  # compile to see whether these spill, and if so take leaner ones
+
+    def leaner(self) -> AttentionTiles | None:
+        """The next tiles that need fewer registers, at the least cost in speed."""
+        if self.keys > 32 or (self.keys > 16 and self.rows == 16):
+            return replace(self, keys=self.keys // 2)
+        if self.rows > 16:
+            return replace(self, rows=16)
+        if self.stages > 1:
+            return replace(self, stages=1)
+        return replace(self, value_parts=self.value_parts * 2) if self.value_parts < 4 else None
 
     def candidates(self, arch: str) -> Iterator[AttentionTiles]:
         """These tiles and their neighbours, nearest first. Some may not fit."""
@@ -34,71 +47,56 @@ class AttentionTiles:
         for count in range(3):
             for chosen in itertools.combinations(changes, count):
                 if len(dict(chosen)) == count:
-                    yield replace(self, **dict(chosen))  # type: ignore[arg-type]
+                    yield replace(self, fitted=False, **dict(chosen))  # type: ignore[arg-type]
 
 
-class _Row(NamedTuple):
-    size: int  # the largest head
-    light: AttentionTiles
-    heavy: AttentionTiles  # with room for options that load, convert or compute much
+def _amd(waves: int, rows: int, keys: int, stages: int = 2, **more: Any) -> AttentionTiles:
+    return AttentionTiles(waves, rows, keys, stages, lazy_maximum=True, **more)
 
 
-def _row(size: int, light: AttentionTiles, heavy: AttentionTiles | None = None) -> _Row:
-    return _Row(size, light, heavy or light)
+def _cuda(waves: int, rows: int, keys: int, stages: int, **more: Any) -> AttentionTiles:
+    options = {"shared_queries": True, "shared_output": True} | more
+    return AttentionTiles(waves, rows, keys, stages, **options)  # type: ignore[arg-type]
 
 
-def _amd(
-    waves: int, rows: int, keys: int, shared_q: bool = False, parts: int = 1
-) -> AttentionTiles:
-    return AttentionTiles(waves, rows, keys, 2, shared_q, parts, lazy_maximum=True)
-
-
-def _cuda(
-    waves: int, rows: int, keys: int, stages: int, shared_q: bool = True, parts: int = 1
-) -> AttentionTiles:
-    return AttentionTiles(waves, rows, keys, stages, shared_q, parts, shared_output=True)
-
-
-_CDNA = (
-    _row(128, _amd(4, 32, 32), _amd(4, 16, 32)),
-    _row(256, _amd(4, 16, 32)),
-    _row(512, _amd(4, 16, 16)),
-)
-_MMA_SYNC = (
-    _row(64, _cuda(4, 32, 64, 2, False), _cuda(4, 16, 64, 2, False)),
-    _row(128, _cuda(4, 32, 64, 2), _cuda(4, 16, 64, 2)),
-    _row(256, _cuda(8, 16, 32, 2)),
-    _row(512, _cuda(4, 16, 16, 2, parts=2)),
-)
+# For heads up to each size: the usual tiles, and then any that leave room for heavy options.
+_CDNA = {
+    128: (_amd(4, 32, 64), _amd(4, 32, 32)),
+    256: (_amd(4, 16, 32),),
+    512: (_amd(4, 16, 16),),
+}
+_RDNA_512 = (_amd(2, 16, 16, shared_queries=True, value_parts=4),)
+_MMA_SYNC = {
+    64: (_cuda(4, 32, 64, 2, shared_queries=False), _cuda(4, 16, 64, 2)),
+    128: (_cuda(4, 32, 64, 2), _cuda(4, 16, 64, 2)),
+    256: (_cuda(8, 16, 32, 2),),
+    512: (_cuda(4, 16, 16, 2, value_parts=2),),
+}
 _TABLES = {
     "cdna2": _CDNA,
     "cdna3": _CDNA,
-    "cdna4": (
-        _row(128, _amd(4, 32, 64), _amd(4, 16, 32)),
-        _row(256, _amd(4, 16, 32)),
-        _row(512, _amd(4, 16, 32)),
-    ),
-    "rdna3": (
-        _row(128, _amd(4, 16, 32), _amd(4, 16, 16, True)),
-        _row(192, _amd(4, 16, 16, True)),
-        _row(256, _amd(4, 16, 16, True), _amd(4, 16, 16, True, 2)),
-        _row(512, _amd(2, 16, 16, True, 4)),
-    ),
-    "rdna4": (
-        _row(128, _amd(4, 16, 32), _amd(4, 16, 16)),
-        _row(192, _amd(4, 16, 16)),
-        _row(256, _amd(4, 16, 16, True), _amd(4, 16, 16, True, 2)),
-        _row(512, _amd(2, 16, 16, True, 4)),
-    ),
+    "cdna4": {**_CDNA, 256: (_amd(4, 32, 32), _amd(4, 16, 32))},
+    "rdna3": {
+        128: (_amd(4, 16, 32), _amd(4, 16, 16)),
+        192: (_amd(4, 16, 16, shared_queries=True),),
+        256: (_amd(4, 16, 16, 1, shared_queries=True),),
+        512: _RDNA_512,
+    },
+    "rdna4": {
+        128: (_amd(4, 16, 32), _amd(4, 16, 16)),
+        192: (_amd(4, 16, 16), _amd(4, 16, 16, shared_queries=True)),
+        256: (_amd(4, 16, 16, shared_queries=True), _amd(4, 16, 16, 1, shared_queries=True)),
+        512: _RDNA_512,
+    },
     "ampere": _MMA_SYNC,
     "hopper": _MMA_SYNC,
-    "hopper_wgmma": (
-        _row(64, _cuda(16, 16, 128, 3), _cuda(8, 16, 64, 2)),
-        _row(128, _cuda(16, 16, 64, 4), _cuda(8, 16, 64, 2)),
-        _row(192, _cuda(8, 16, 64, 3), _cuda(8, 16, 32, 2)),
-        _row(256, _cuda(8, 16, 64, 2), _cuda(8, 16, 32, 2)),
-        _row(512, _cuda(4, 16, 32, 2, parts=2)),
-    ),
+    "hopper_wgmma": {
+        64: (_cuda(16, 16, 128, 3), _cuda(8, 16, 64, 2)),
+        128: (_cuda(16, 16, 64, 4), _cuda(8, 16, 64, 2)),
+        192: (_cuda(8, 16, 64, 3), _cuda(8, 16, 32, 2)),
+        256: (_cuda(8, 16, 64, 2), _cuda(8, 16, 32, 2)),
+        512: (_cuda(4, 16, 32, 2, value_parts=2),),
+    },
 }
 
 
@@ -108,7 +106,23 @@ def padded(size: int) -> int:
 
 
 def attention_tiles(arch: str, size: int, value_size: int, heavy: bool = False) -> AttentionTiles:
-    """Tiles that fit the chip's LDS and registers, for head sizes up to 512."""
-    row = next(row for row in _TABLES[lookup(arch).family] if row.size >= max(size, value_size))
-    tiles = row.heavy if heavy else row.light
-    return replace(tiles, value_parts=-(-value_size * tiles.value_parts // row.size))
+    """Tiles for head sizes up to 512. `heavy` options load, convert or compute much."""
+    table = _TABLES[lookup(arch).family]
+    limit = min(limit for limit in table if limit >= max(size, value_size))
+    tiles = table[limit][-1 if heavy else 0]
+    parts = -(-value_size * tiles.value_parts // limit)
+    odd = size != value_size or size not in (64, 128)
+    # On AMD only the smallest and the commonest kernels are known to stay clear of scratch memory.
+    unsure = heavy or (odd and max(size, value_size) > 64)
+    return replace(tiles, value_parts=parts, fitted=unsure and lookup(arch).platform == "rocm")
+
+
+def fit(tiles: AttentionTiles, arch: str, write: Callable[[AttentionTiles], Any]) -> Any:
+    """The program for these tiles, or for the first leaner ones that need no scratch memory."""
+    while tiles.fitted and (leaner := tiles.leaner()):
+        with contextlib.suppress(mh.CompileError):  # whatever else is wrong, the last try tells
+            function = write(tiles)
+            if not mh.compile(function, arch).report.scratch_bytes:
+                return function
+        tiles = leaner
+    return write(tiles)

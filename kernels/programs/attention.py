@@ -60,17 +60,17 @@ def attention(config: Config, tiles: AttentionTiles) -> Any:
 
         steps = T.meta_var(T.ceildiv(end, KEYS) - begin // KEYS)
         for n in T.serial(steps, annotations={"num_stages": tiles.stages}):
-            key = T.meta_var(lambda j: (begin // KEYS + n) * KEYS + j)
+            base = T.meta_var((begin // KEYS + n) * KEYS)
             with T.sblock("load_kv"):
                 T.sblock_attr({"auto_copy": 1})
                 for j, d in T.grid(KEYS, SIZE):
-                    there = T.meta_var(begin <= key(j) and key(j) < end and d < config.size)
-                    Ks[j, d] = T.if_then_else(there, p.key(seq, key(j), kv, d), zero)
+                    there = T.meta_var(begin <= base + j and base + j < end and d < config.size)
+                    Ks[j, d] = T.if_then_else(there, p.key(seq, base + j, kv, d), zero)
                 for j, d in T.grid(KEYS, COLUMNS):
                     there = T.meta_var(
-                        begin <= key(j) and key(j) < end and left + d < config.value_size
+                        begin <= base + j and base + j < end and left + d < config.value_size
                     )
-                    Vs[j, d] = T.if_then_else(there, p.value(seq, key(j), kv, left + d), zero)
+                    Vs[j, d] = T.if_then_else(there, p.value(seq, base + j, kv, left + d), zero)
             if tiles.shared_queries:
                 for i, d in T.grid(ROWS, SIZE):
                     Qf[i, d] = Qs[mine + i, d]
@@ -79,7 +79,9 @@ def attention(config: Config, tiles: AttentionTiles) -> Any:
             for i, j, d in T.grid(ROWS, KEYS, SIZE):
                 S[i, j] += T.float32(Qf[i, d]) * T.float32(Ks[j, d])
             for i, j in T.grid(ROWS, KEYS):
-                S[i, j] = p.score(S[i, j], seq, head(mine + i), token(mine + i), key(j), past, end)
+                S[i, j] = p.score(
+                    S[i, j], seq, head(mine + i), token(mine + i), base + j, past, end
+                )
 
             for i in range(ROWS):
                 most[i] = top[i]

@@ -216,7 +216,7 @@ class Operands:
         return top * self._inputs["scale"] if self.config.plain else top
 
     def normalizer(self, top: Expr, total: Expr, head: Expr, sink: Expr = True) -> Expr:
-        """What turns a row's weighted sum of values into its output. It counts the sink, if `sink`."""
+        """What turns a row's weighted sum into its output. It counts the sink, if `sink`."""
         whole = total
         if "sinks" in self._tables:
             whole = total + T.exp(self._sink(head, sink) - self._logit(top))

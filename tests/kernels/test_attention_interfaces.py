@@ -136,7 +136,7 @@ def every_entry_point(arguments, operands):
     return arguments["out"] * 1, kernels.merge_attention([out] * 3, [lse] * 3)[0]
 
 
-def test_the_operators_pass_opcheck():
+def check_operators(built):
     calls = []
 
     class Recorder(TorchDispatchMode):
@@ -145,7 +145,6 @@ def test_the_operators_pass_opcheck():
                 calls.append((op, args, kwargs))
             return op(*args, **kwargs or {})
 
-    built = Batch(((17, 20),)).build()
     for name in "kv":
         built.arguments[name].nan_to_num_()
     with Recorder():
@@ -153,6 +152,10 @@ def test_the_operators_pass_opcheck():
     assert len(calls) == 3
     for call in calls:
         assert set(torch.library.opcheck(*call).values()) == {"SUCCESS"}
+
+
+def test_the_operators_pass_opcheck():
+    check_operators(Batch(((17, 20),)).build())
 
 
 def test_torch_compile_sees_one_graph():
