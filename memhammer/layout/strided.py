@@ -9,6 +9,7 @@ Offsets count from the lowest element, which is the first one unless a stride is
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -63,7 +64,7 @@ class Layout:
             sizes[inner], strides[inner] = (shape[inner] // width, width), (step, 1)
         return Layout(tuple(sizes), tuple(strides))
 
-    @property
+    @functools.cached_property
     def shape(self) -> tuple[int, ...]:
         return tuple(map(math.prod, self.sizes))
 
@@ -80,14 +81,14 @@ class Layout:
     def is_nested(self) -> bool:
         return any(len(sizes) > 1 for sizes in self.sizes)
 
-    @property
+    @functools.cached_property
     def span(self) -> int:
         """Elements from the lowest to the highest."""
         if 0 in self.shape:
             return 0
         return 1 + sum((size - 1) * abs(stride) for size, stride in self.components)
 
-    @property
+    @functools.cached_property
     def origin(self) -> int:
         """The offset of the first element."""
         if 0 in self.shape:

@@ -155,6 +155,12 @@ class ConvProblem(_Problem):
         return (x[0], weight[0], (room[0] - 1) // stride[0] + 1, (room[1] - 1) // stride[1] + 1)
 
     @staticmethod
+    def usual_output(x: Layout, shape: Sequence[int]) -> Layout:
+        """NHWC if the input's channels are innermost, and else NCHW."""
+        channels_last = x.shape[1] > 1 and x.strides[1][-1] == 1
+        return Layout.ordered(shape, (0, 2, 3, 1) if channels_last else None)
+
+    @staticmethod
     def of(
         x: View,
         weight: View,
@@ -165,18 +171,14 @@ class ConvProblem(_Problem):
         dilation: int | Sequence[int] = 1,
         groups: int = 1,
     ) -> ConvProblem:
-        """The default output is NHWC if the input's channels are innermost, and else NCHW."""
-        window = (_pair(stride, "stride"), _pair(padding, "padding"), _pair(dilation, "dilation"))
+        window = (pair(stride, "stride"), pair(padding, "padding"), pair(dilation, "dilation"))
         if not isinstance(groups, int | np.integer):
             raise TypeError(f"'groups' must be an integer, not {groups!r}")
         shape = ConvProblem.result_shape(x.shape, weight.shape, *window, groups)
         _check_same_type("weight", weight, "x", x)
         if out is not None:
             out.check_writable()
-        channels_last = x.shape[1] > 1 and x.layout.strides[1][-1] == 1
-        result = (
-            out.layout if out else Layout.ordered(shape, (0, 2, 3, 1) if channels_last else None)
-        )
+        result = out.layout if out else ConvProblem.usual_output(x.layout, shape)
         return ConvProblem(
             x.dtype, x.layout, weight.layout, result, (out or x).dtype, *window, int(groups)
         )
@@ -209,7 +211,7 @@ def _spell(values: Sequence[int]) -> str:
     return str(values[0]) if len(values) == 1 else f"[{','.join(map(str, values))}]"
 
 
-def _pair(value: Any, name: str) -> Pair:
+def pair(value: Any, name: str) -> Pair:
     values = list(value) if isinstance(value, list | tuple) else [value]
     try:
         height, width = map(operator.index, values * 2 if len(values) == 1 else values)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import mmap
 import sys
 from typing import Any
 
@@ -17,12 +19,13 @@ def _torch(tensor: Any) -> Any:
     return torch if torch is not None and isinstance(tensor, torch.Tensor) else None
 
 
+@functools.cache
 def dtype_name(dtype: Any) -> str:
     """'float16', from that string or from either library's type."""
-    if isinstance(dtype, str) or type(dtype).__module__ == "torch":
-        dtype = str(dtype).removeprefix("torch.")
+    if type(dtype).__module__ == "torch":
+        return str(dtype).removeprefix("torch.")
     try:
-        return (numpy_type(dtype) if isinstance(dtype, str) else np.dtype(dtype)).name
+        return np.dtype(dtype).name
     except TypeError:
         return str(dtype)
 
@@ -54,8 +57,8 @@ def split(tensor: Any, name: str) -> tuple[Any, Layout]:
             )
         layout = Layout.strided(tensor.shape, tensor.stride())
         return tensor.detach().as_strided((layout.span,), (1,)), layout
-    if isinstance(tensor, bytes | bytearray | memoryview):
-        tensor = np.frombuffer(tensor, np.uint8)
+    if isinstance(tensor, bytes | bytearray | memoryview | mmap.mmap):
+        tensor = np.asarray(memoryview(tensor))
     elif not isinstance(tensor, np.ndarray):
         if not hasattr(tensor, "__dlpack__"):
             raise TypeError(
@@ -64,7 +67,7 @@ def split(tensor: Any, name: str) -> tuple[Any, Layout]:
         import torch as library
 
         return split(library.from_dlpack(tensor), name)
-    size = tensor.itemsize
+    tensor, size = np.asarray(tensor), tensor.itemsize
     if tensor.dtype.kind in "OSUTMm" or tensor.dtype.names or not tensor.dtype.isnative:
         raise TypeError(f"'{name}' must hold numbers in native byte order, not {tensor.dtype}")
     if any(n > 1 and step % size for n, step in zip(tensor.shape, tensor.strides, strict=True)):
@@ -105,6 +108,8 @@ def retyped(buffer: Any, dtype: str) -> Any:
         raise ValueError(
             f"the buffer's address is not a multiple of {dtype}'s {wanted.itemsize} bytes"
         )
+    if wanted.itemsize == buffer.itemsize:
+        return buffer.view(wanted)
     raw = buffer.view(_dtype_for(buffer, "uint8"))
     return raw[: len(raw) - len(raw) % wanted.itemsize].view(wanted)
 

@@ -19,7 +19,7 @@ class View:
     """
 
     def __init__(self, buffer: Any, layout: Layout, lowest: int = 0) -> None:
-        if layout.span and not 0 <= lowest <= len(buffer) - layout.span:
+        if layout.span and not 0 <= lowest <= buffer.shape[0] - layout.span:
             raise ValueError(
                 f"the view reaches outside its buffer: it covers elements {lowest} to "
                 f"{lowest + layout.span - 1}, and the buffer holds {len(buffer)}"
@@ -34,7 +34,9 @@ class View:
     @property
     def memory(self) -> Any:
         """A 1-D tensor or array, from the view's lowest element to its highest."""
-        return self._buffer[self._lowest : self._lowest + self._layout.span]
+        span = self._layout.span
+        whole = span == self._buffer.shape[0]
+        return self._buffer if whole else self._buffer[self._lowest : self._lowest + span]
 
     @property
     def shape(self) -> tuple[int, ...]:
