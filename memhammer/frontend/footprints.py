@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -31,7 +31,7 @@ class Footprint:
     writes: bool
     exact: bool  # no data decides which elements it touches
     element: Points
-    unit: Points
+    unit: Points  # its place in the serial order
     moment: Points  # the element together with the enclosing loops' iteration
     value: Points  # a fingerprint of what is written
 
@@ -51,14 +51,19 @@ class _Access:
 
 
 def footprints(
-    body: Body, buffer: Buffer, units: Sequence[Expr], variance: Variance, sure: bool = False
+    body: Body,
+    users: Container[Stmt],
+    buffer: Buffer,
+    units: Sequence[Expr],
+    variance: Variance,
+    sure: bool = False,
 ) -> list[Footprint]:
     """What may be touched, or with `sure` what is touched even if run-time values are kind."""
     lets: dict[Expr, Expr] = {}
 
     def visit(block: Body, context: _Context) -> Iterator[Footprint]:
         for stmt in block:
-            for indices, writes in indices_used(stmt, buffer):
+            for indices, writes in indices_used(stmt, buffer) if stmt in users else ():
                 access = _Access(stmt, tuple(substitute(i, lets) for i in indices), writes, context)
                 yield from _Sampler(buffer, units, variance, sure, lets).footprint(access)
             if isinstance(stmt, Let):
@@ -102,8 +107,6 @@ class _Sampler:
         stmt, context = access.stmt, access.context
         axes, guard = (stmt.axes, stmt.guard) if isinstance(stmt, Nest) else ((), ops.TRUE)
         parts = ops.conjuncts(substitute(ops.all_of([context.guard, guard]), self.lets))
-        if self.sure and any(not sample.is_exact(p) and self.variance.of(p) for p in parts):
-            return
         value = substitute(stmt.value, self.lets) if isinstance(stmt, Nest) else ops.TRUE
         used = frozenset().union(*(expr.vars for expr in (*access.indices, *parts)))
         used |= value.vars if access.writes else frozenset()
@@ -117,7 +120,9 @@ class _Sampler:
         for part in parts:
             live &= self._holds(part, points)
         element = sample.fingerprint(self._index(index, points) for index in access.indices)
-        unit = sample.fingerprint(points[unit] for unit in self.units)
+        unit = np.zeros(1, np.int64)
+        for variable in self.units:
+            unit = unit * variable.extent + points[variable]
         moment = sample.fingerprint([element, *(points[loop] for loop in loops)])
         stored = element
         if access.writes:
@@ -132,6 +137,8 @@ class _Sampler:
             return True
         # A bound that all units share may be just what keeps them apart.
         unknown = _large if self.variance.of(condition) else _small
+        if self.variance.of(condition) and not sample.is_exact(condition):
+            return True
         holds = sample.evaluate(condition, points, unknown, lambda *_: np.ones(1, np.int64)) != 0
         return holds if holds.any() else True
 

@@ -175,4 +175,5 @@ def _phase(loops: list[For], units: dict[str, Expr]) -> Body:
     takes_part = ops.all_of(ops.lt(unit, extents.get(tag, 1)) for tag, unit in units.items())
     if takes_part is not ops.TRUE:
         body = (If(takes_part, body=body, site=loops[0].site),)
-    return (*(s for s in between if isinstance(s, Alloc)), Phase(body=body, site=loops[0].site))
+    phase = Phase(order=tuple(units[loop.thread] for loop in loops), body=body, site=loops[0].site)
+    return (*(stmt for stmt in between if isinstance(stmt, Alloc)), phase)

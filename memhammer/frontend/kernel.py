@@ -66,6 +66,8 @@ class Phase(Control):
     """One loop over the units. In it, no unit touches another's part of an `owned` buffer."""
 
     owned: frozenset[Buffer] = frozenset()
+    order: tuple[Expr, ...] = ()  # the units' variables, as their loops were nested
+    one_unit: bool = False  # only one unit runs it
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,6 +76,7 @@ class Kernel:
     grid: Mapping[str, tuple[Expr, Expr]]  # "blockIdx.x": (variable, extent)
     units: Mapping[str, Expr]  # "threadIdx.y": variable
     body: Body
+    notes: tuple[str, ...] = ()  # costs that the author may want to know of
 
     @property
     def per_thread(self) -> bool:

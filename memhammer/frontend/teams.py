@@ -4,23 +4,25 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 import numpy as np
 
-from memhammer.errors import CompileError
 from memhammer.frontend.dependence import shared_elements
 from memhammer.frontend.footprints import Footprint, footprints
 from memhammer.frontend.kernel import Kernel, Nest, Phase, Team
 from memhammer.frontend.variance import Causes, Variance
-from memhammer.ir import sample
-from memhammer.ir.expr import Buffer, Expr, const
+from memhammer.ir import ops, sample
+from memhammer.ir.expr import Buffer, Expr, const, var_like
 from memhammer.ir.stmt import (
     Alloc,
     Body,
+    For,
+    If,
     Stmt,
     buffers_read,
     buffers_written,
-    reindexed,
+    moved,
     rewrite,
     statements,
     touches,
@@ -28,23 +30,24 @@ from memhammer.ir.stmt import (
 )
 
 
-class _Clash(Exception):
+@dataclass(frozen=True)
+class _Clash:
     """Waves of one phase meet in a buffer."""
 
-    def __init__(
-        self, phase: Phase, buffer: Buffer, found: list[Footprint], private: bool = False
-    ) -> None:
-        """`private` says that a copy of the buffer for each wave would keep them apart."""
-        self.phase, self.buffer, self.found, self.private = phase, buffer, found, private
+    phase: Phase
+    buffer: Buffer
+    private: bool = False  # a copy of the buffer for each wave would keep them apart
+    too_early: Stmt | None = None  # reads what, in order, only a later wave writes
 
 
 def assign_teams(kernel: Kernel) -> Kernel:
     _check_workgroups(kernel)
     while True:
-        try:
-            return dataclasses.replace(kernel, body=_Teams(kernel).visit(kernel.body))
-        except _Clash as clash:
-            kernel = dataclasses.replace(kernel, body=_resolve(clash, kernel))
+        teams = _Teams(kernel)
+        body = teams.visit(kernel.body)
+        if not teams.clashes:
+            return dataclasses.replace(kernel, body=body)
+        kernel = _resolve(teams.clashes, kernel)
 
 
 def _together(nest: Nest) -> Nest:
@@ -55,7 +58,13 @@ def _together(nest: Nest) -> Nest:
 
 class _Teams:
     def __init__(self, kernel: Kernel) -> None:
-        self.kernel, self.units = kernel, list(kernel.units.values())
+        self.units = list(kernel.units.values())
+        self.clashes: list[_Clash] = []
+        self.users: dict[Buffer, set[Stmt]] = {}
+        self.allocations = {s.buffer: s for s in statements(kernel.body) if isinstance(s, Alloc)}
+        for stmt in statements(kernel.body):
+            for buffer in buffers_read(stmt) | buffers_written(stmt):
+                self.users.setdefault(buffer, set()).add(stmt)
         self.carried: dict[Expr | Buffer, Causes] = {}
 
     def visit(self, body: Body) -> Body:
@@ -76,7 +85,8 @@ class _Teams:
         nests = [stmt for stmt in statements(phase.body) if isinstance(stmt, Nest)]
         common = {nest for nest in nests if not variance.of_statement(nest)}
         written = dict.fromkeys(nest.buffer for nest in nests if not nest.buffer.in_registers)
-        owned = [b for b in written if not varying or self._is_owned(phase, b, variance, common)]
+        alone = phase.one_unit or not varying
+        owned = [b for b in written if alone or self._is_owned(phase, b, variance, common)]
         body = rewrite(
             map(variance.marked, phase.body),
             lambda s: [_together(s) if isinstance(s, Nest) and s in common else s],
@@ -86,30 +96,29 @@ class _Teams:
     def _is_owned(
         self, phase: Phase, buffer: Buffer, variance: Variance, common: set[Nest]
     ) -> bool:
-        inner = list(statements(phase.body))
-        fresh = any(isinstance(stmt, Alloc) and stmt.buffer is buffer for stmt in inner)
+        """Whether each wave keeps to its own part. Notes a clash if they may not share either."""
+        users = self.users[buffer]
+        confined = buffer.scope == "shared" and all(stmt in variance.control for stmt in users)
         if not variance.names.get(buffer):
-            if not fresh and buffer in buffers_read(*inner):
-                _check_repeatable(footprints(phase.body, buffer, [], variance), buffer)
+            # Work that no wave index touches is done once, if repeating it would change nothing.
+            fresh = self.allocations.get(buffer) in variance.control
+            if not fresh and buffer in buffers_read(*(s for s in users if s in variance.control)):
+                found = footprints(phase.body, users, buffer, [], variance)
+                if not _reads_own_writes([dataclasses.replace(f, exact=True) for f in found]):
+                    self.clashes.append(_Clash(phase, buffer))
             return False
-        confined = _only_in(phase, buffer, self.kernel)
-
-        def apart(found: list[Footprint]) -> bool:
-            return not _meet([f for f in found if not (confined and f.writes and f.stmt in common)])
-
-        if apart(found := footprints(phase.body, buffer, self.units, variance)):
-            return True
-        sure = footprints(phase.body, buffer, self.units, variance, sure=True)
-        in_step = not any(variance.control[access.stmt] for access in found)
-        if _agree(found, in_step):
-            return False
-        if confined and (_reads_own_writes(found) or _reads_own_writes(sure)):
-            raise _Clash(phase, buffer, sure, private=True)
-        if apart(sure):
-            return True  # only run-time values could bring them together; the simulator checks that
-        if _agree(sure, in_step):
-            return False
-        raise _Clash(phase, buffer, sure)
+        for sure in (False, True):
+            found = footprints(phase.body, users, buffer, phase.order, variance, sure)
+            # If they are only `sure` to be apart, the simulator checks the run-time values.
+            if not _meet([f for f in found if not (confined and f.writes and f.stmt in common)]):
+                return True
+            if _agree(found, in_step=not any(variance.control[f.stmt] for f in found)):
+                return False
+            if confined and _reads_own_writes(found):
+                self.clashes.append(_Clash(phase, buffer, private=True))
+                return False
+        self.clashes.append(_Clash(phase, buffer, False, _reads_too_early(found) if confined else None))
+        return False
 
 
 def _meet(found: list[Footprint]) -> bool:
@@ -150,33 +159,53 @@ def _reads_own_writes(found: list[Footprint]) -> bool:
     return True
 
 
-def _check_repeatable(found: list[Footprint], buffer: Buffer) -> None:
-    """Work that no wave index touches is done once, which is right only if repeats change nothing."""
-    found = [dataclasses.replace(access, exact=True) for access in found]
-    if any(access.writes for access in found) and not _reads_own_writes(found):
-        raise next(access for access in found if access.writes).stmt.site.error(
-            "every wave would update the same elements, each on top of the last",
-            "move the update out of the threadIdx loop, or give each wave its own elements",
+def _reads_too_early(found: list[Footprint]) -> Stmt | None:
+    first_writer: dict[int, int] = {}
+    for write in (access for access in found if access.writes):
+        for element, unit in zip(write.element.tolist(), write.unit.tolist(), strict=True):
+            first_writer[element] = min(unit, first_writer.get(element, unit))
+    for read in (access for access in found if not access.writes):
+        pairs = zip(read.element.tolist(), read.unit.tolist(), strict=True)
+        if any(first_writer.get(element, unit) > unit for element, unit in pairs):
+            return read.stmt
+    return None
+
+
+def _resolve(clashes: list[_Clash], kernel: Kernel) -> Kernel:
+    """One clash's cure can change the others, so private copies, which don't, come first."""
+    units = tuple(kernel.units.values())
+    if private := [clash.buffer for clash in clashes if clash.private]:
+        waves = tuple(const(unit.extent) for unit in units)
+        copies = {tile: dataclasses.replace(tile, shape=(*waves, *tile.shape)) for tile in private}
+
+        def separate(stmt: Stmt) -> Body:
+            for tile in copies.keys() & {getattr(stmt, "buffer", None), *buffers_read(stmt)}:
+                stmt = moved(stmt, tile, copies[tile], lambda indices: (*units, *indices))
+            return (stmt,)
+
+        return dataclasses.replace(kernel, body=rewrite(kernel.body, separate))
+    phase, buffer, too_early = clashes[0].phase, clashes[0].buffer, clashes[0].too_early
+    if split := _with_common_tail_outside(phase, buffer, kernel):
+        return dataclasses.replace(kernel, body=_replaced(kernel.body, phase, split))
+    who = "threads" if kernel.per_thread else "waves"
+    if too_early:
+        raise too_early.site.error(
+            f"{who} read what later {who} of the same threadIdx loop have yet to write",
+            "allocate the tile outside the loop, and read it in a second threadIdx loop",
             buffer,
         )
+    note = f"block '{phase.site.block}': {who} meet in '{buffer.name}', so they run one at a time"
+    body = _replaced(kernel.body, phase, _in_turns(phase))
+    return dataclasses.replace(kernel, body=body, notes=(*kernel.notes, note))
 
 
-def _only_in(phase: Phase, buffer: Buffer, kernel: Kernel) -> bool:
-    inside = set(statements(phase.body))
-    users = (s for s in statements(kernel.body) if buffer in buffers_read(s) | buffers_written(s))
-    return buffer.scope == "shared" and all(stmt in inside for stmt in users)
-
-
-def _resolve(clash: _Clash, kernel: Kernel) -> Body:
-    phase, buffer = clash.phase, clash.buffer
-    if clash.private:
-        units = tuple(kernel.units.values())
-        shape = (*(const(unit.extent) for unit in units), *buffer.shape)
-        tiles = dataclasses.replace(buffer, shape=shape)
-        return reindexed(kernel.body, buffer, tiles, lambda indices: (*units, *indices))
-    if split := _with_common_tail_outside(phase, buffer, kernel):
-        return _replaced(kernel.body, phase, split)
-    raise _clash_error(clash, "threads" if kernel.per_thread else "waves")
+def _in_turns(phase: Phase) -> Body:
+    turns = {unit: var_like("turn", unit) for unit in phase.order}
+    own_turn = If(ops.all_of(map(ops.eq, turns, turns.values())), body=phase.body, site=phase.site)
+    body: Body = (dataclasses.replace(phase, body=(own_turn,), one_unit=True),)
+    for turn in reversed(turns.values()):
+        body = (For(turn, const(turn.extent), body=body, site=phase.site),)
+    return body
 
 
 def _replaced(body: Body, old: Stmt, new: Body) -> Body:
@@ -208,18 +237,6 @@ def _with_common_tail_outside(phase: Phase, buffer: Buffer, kernel: Kernel) -> B
         return None
     made = [stmt for stmt in head if isinstance(stmt, Alloc) and not stmt.buffer.in_registers]
     return (*made, dataclasses.replace(phase, body=tuple(s for s in head if s not in made)), *tail)
-
-
-def _clash_error(clash: _Clash, units: str) -> CompileError:
-    writes = [access for access in clash.found if access.writes]
-    verb = (
-        "write different values to" if _meet(writes) else "read what other " + units + " write to"
-    )
-    return writes[-1].stmt.site.error(
-        f"{units} of one threadIdx loop {verb} the same elements, but they run side by side",
-        "give each its own elements, and combine or exchange them in a second threadIdx loop",
-        clash.buffer,
-    )
 
 
 def _check_workgroups(kernel: Kernel) -> None:

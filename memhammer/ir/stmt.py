@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import linecache
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -47,6 +47,7 @@ class Stmt:
 
 
 Body = tuple[Stmt, ...]
+IndexMap = Callable[[tuple[Expr, ...]], tuple[Expr, ...]]
 S = TypeVar("S", bound=Stmt)
 
 
@@ -150,6 +151,15 @@ def statements(body: Iterable[Stmt]) -> Iterator[Stmt]:
             yield from statements(inner)
 
 
+def leaves(body: Iterable[Stmt], kinds: Container[str] = ("break", "continue", "exit")) -> bool:
+    """Whether a jump leaves the body, and not just a loop inside it."""
+    return any(
+        (isinstance(stmt, Jump) and stmt.kind in kinds)
+        or any(leaves(b, kinds if isinstance(stmt, If) else ("exit",)) for b in stmt.bodies())
+        for stmt in body
+    )
+
+
 def with_bodies(stmt: S, change: Callable[[Body], Iterable[Stmt]]) -> S:
     if not isinstance(stmt, Control):
         return stmt
@@ -180,24 +190,19 @@ def substituted(body: Iterable[Stmt], values: Mapping[Expr, Expr]) -> Body:
     return rewrite(body, lambda stmt: [with_exprs(stmt, lambda e: substitute(e, values))])
 
 
-def reindexed(
-    body: Iterable[Stmt],
-    old: Buffer,
-    new: Buffer,
-    index: Callable[[tuple[Expr, ...]], tuple[Expr, ...]],
-) -> Body:
-    """Move every use of `old[indices]` to `new[index(indices)]`."""
+def moved(stmt: Stmt, old: Buffer, new: Buffer, index: IndexMap) -> Stmt:
+    """Move the statement's own uses of `old[indices]` to `new[index(indices)]`."""
+    if isinstance(stmt, Alloc) and stmt.buffer is old:
+        return dataclasses.replace(stmt, buffer=new)
+    if old in buffers_read(stmt):
+        stmt = with_exprs(stmt, lambda e: replace_loads(e, old, lambda i: load(new, index(i))))
+    if isinstance(stmt, Store) and stmt.buffer is old:
+        stmt = dataclasses.replace(stmt, buffer=new, indices=index(stmt.indices))
+    return stmt
 
-    def change(stmt: Stmt) -> list[Stmt]:
-        if isinstance(stmt, Alloc) and stmt.buffer is old:
-            return [dataclasses.replace(stmt, buffer=new)]
-        if old in buffers_read(stmt):
-            stmt = with_exprs(stmt, lambda e: replace_loads(e, old, lambda i: load(new, index(i))))
-        if isinstance(stmt, Store) and stmt.buffer is old:
-            stmt = dataclasses.replace(stmt, buffer=new, indices=index(stmt.indices))
-        return [stmt]
 
-    return rewrite(body, change)
+def reindexed(body: Iterable[Stmt], old: Buffer, new: Buffer, index: IndexMap) -> Body:
+    return rewrite(body, lambda stmt: [moved(stmt, old, new, index)])
 
 
 def buffers_read(*stmts: Stmt) -> set[Buffer]:

@@ -21,7 +21,10 @@ CASES = {
     "prefix sum": (LINE, "for i in range(64):\n  B[i + 1] = B[i] + A[i]"),
     "shift in place": (LINE, "copy c: i in 64\n  B[i + 1] = B[i]"),
     "shift by a parameter": (LINE | {"n": 29}, "copy c: i in 8\n  B[i + 30] = B[i + n]"),
-    "shift by a loaded amount": (LINE | {"n": ints(1)}, "for i in range(60):\n  B[i + n[0]] = B[i]"),
+    "shift by a loaded amount": (
+        LINE | {"n": ints(1)},
+        "for i in range(60):\n  B[i + n[0]] = B[i]",
+    ),
     "gather in place": (LINE, "copy c: i in 64\n  B[i] = B[(A[i] + 8) * 3]"),
     "reverse in place": (LINE, "copy c: i in 64\n  B[i] = B[63 - i]"),
     "last write wins": (LINE, "copy c: i in 64\n  B[i // 4] = A[i]"),
@@ -30,7 +33,10 @@ CASES = {
         LINE,
         "for i in range(64):\n  B[T.int32(T.float32(i) * T.float32(0.3))] = A[i]",
     ),
-    "target through bytes": (LINE, "for i in range(64):\n  B[T.uint8(i * 16) // T.uint8(4)] = A[i]"),
+    "target through bytes": (
+        LINE,
+        "for i in range(64):\n  B[T.int32(T.uint8(i) * T.uint8(16)) // 4] = A[i]",
+    ),
     "histogram": (LINE, "for i in range(64):\n  B[A[i] + 8] += 1"),
     "overlapping windows": (
         LINE | {"t": ints(0, 3, 5)},
@@ -46,12 +52,17 @@ CASES = {
         LINE,
         """
         for i in range(32):
-          t = B[i]
-          B[i] = B[63 - i]
-          B[63 - i] = t
+          with T.sblock():
+            t = local(1, dtype="int32")
+            t[0] = B[i]
+            B[i] = B[63 - i]
+            B[63 - i] = t[0]
         """,
     ),
-    "triangular loop": (ROWS, "for i in range(16):\n  for j in range(i + 1):\n    B[i, j] = A[j, i]"),
+    "triangular loop": (
+        ROWS,
+        "for i in range(16):\n  for j in range(i + 1):\n    B[i, j] = A[j, i]",
+    ),
     "loops with starts and steps": (
         ROWS,
         "for i in range(3, 30, 4):\n  for j in range(2, 9):\n    B[i, j] = A[i - 1, j + 1]",
@@ -120,13 +131,14 @@ CASES = {
         """
         waves:
           for i in range(16):
-            best = T.float32(-100)
-            where = 0
-            for j in range(16):
-              if A[ty * 16 + i, j] > best:
-                best = A[ty * 16 + i, j]
-                where = j
-            C[ty * 16 + i] = where
+            with T.sblock():
+              best, where = local(1, dtype="float32"), local(1, dtype="int32")
+              best[0] = T.float32(-100)
+              for j in range(16):
+                if A[ty * 16 + i, j] > best[0]:
+                  best[0] = A[ty * 16 + i, j]
+                  where[0] = j
+              C[ty * 16 + i] = where[0]
         """,
     ),
     "a scan along registers": (
@@ -377,17 +389,9 @@ CASES = {
             B[ty, j] = R[ty, 15 - j]
         """,
     ),
-    "a register tile passed between waves": (
+    "the data decides which waves write": (
         ROWS,
-        """
-        R = local(2, 16, dtype="float32")
-        waves:
-          for j in range(16):
-            R[ty, j] = A[ty, j]
-        waves:
-          for j in range(16):
-            B[ty, j] = R[1 - ty, j]
-        """,
+        "waves:\n  for j in range(16):\n    if A[ty, j] > B[0, j]:\n      B[0, j] = A[ty, j]",
     ),
     "rounding at every step": (
         {"A": floats(64) / 7, "B": floats(64)},

@@ -81,7 +81,11 @@ def stored(w, row, column):
         lambda r, c: [c, r],
         lambda r, c: [fused(r, c)],
         lambda r, c: [r, Index("0", 1), c],
-        lambda r, c: [Index(f"{c} // {size}", -(-c.extent // size)), r, Index(f"{c} % {size}", size)],
+        lambda r, c: [
+            Index(f"{c} // {size}", -(-c.extent // size)),
+            r,
+            Index(f"{c} % {size}", size),
+        ],
     )
     return arrange, [index.extent for index in arrange(row, column)]
 

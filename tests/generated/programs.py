@@ -10,7 +10,9 @@ from tests.generated.writer import DTYPES, Index, Writer, fused
 
 FRAGMENTS = ("wmma.matrix_a", "wmma.matrix_b", "wmma.accumulator")
 _SIZES = (1, 2, 3, 4, 5, 7, 8, 8, 12, 16, 16, 16, 17, 24, 32, 32, 33, 48, 64)
-_POINTS = (256,) * 4 + (1024,) * 2 + (2048,)  # in the tiles of all units together, which keeps a program quick and within LDS
+_POINTS = (
+    (256,) * 10 + (1024,) * 3 + (2048,)
+)  # in the tiles of all units together, which keeps a program quick and within LDS
 
 
 def generate(seed):
@@ -19,7 +21,7 @@ def generate(seed):
 
 class _Generator:
     def __init__(self, w):
-        self.w, self.per_thread = w, w.chance(0.12)
+        self.w, self.per_thread = w, w.chance(0.08)
         if self.per_thread:
             self.axes = w.pick({"x": 32}, {"x": 64}, {"x": 40}, {"y": 2, "x": 32}, {"y": 3, "x": 8})
         else:
@@ -36,7 +38,7 @@ class _Generator:
             stack.enter_context(w.under('with T.sblock("grid")'))
             w.line('T.sblock_attr({"warp_execution": True})')
             for axis in w.pick("x", "x", "x", "xy", "z"):
-                self.groups.append(index := Index(f"b{axis}", w.pick(1, 2, 2)))
+                self.groups.append(index := Index(f"b{axis}", w.pick(1, 2)))
                 extent = w.size(index.extent) if w.chance(0.2) else index.extent
                 bound = f'T.thread_binding({extent}, thread="blockIdx.{axis}")'
                 stack.enter_context(w.under(f"for {index} in {bound}"))
@@ -44,11 +46,14 @@ class _Generator:
                 with w.under(f"if {self.groups[0]} == {w.scalar(1)}"):
                     w.line("continue")
             stack.enter_context(self.block())
-            phases = w.pick(*[1] * 16, 2, 2, 2, 3)
+            phases = w.pick(*[1] * 30, 2, 2, 2, 3)
             if phases > 1 and w.chance(0.3):
                 stack.enter_context(self.loop("for"))
             for phase in range(phases):
-                self.phase(w.pick(0, 1, 1, 1, 1, 2) if phases == 1 else w.pick(0, 0, 1), phase == phases - 1)
+                self.phase(
+                    w.pick(*[0] * 7, *[1] * 6, 2) if phases == 1 else w.pick(0, 0, 1),
+                    phase == phases - 1,
+                )
         return w.program()
 
     @contextlib.contextmanager
@@ -167,7 +172,10 @@ class _Generator:
                 loops = f"for f in range({rows * columns})"
                 row, column = f"(f // {columns})", f"(f % {columns})"
             case "split" if columns % 4 == 0:
-                loops, column = f"for jo, i, ji in T.grid({columns // 4}, {rows}, 4)", "(jo * 4 + ji)"
+                loops, column = (
+                    f"for jo, i, ji in T.grid({columns // 4}, {rows}, 4)",
+                    "(jo * 4 + ji)",
+                )
             case _:
                 loops = f"for i, j in T.grid({rows}, {columns})"
         with w.under(*[f'with T.sblock("{w.name("copy")}")'] * copy):
@@ -272,7 +280,9 @@ class _Generator:
             target = tile.at(*where, self.unit)
             source = None if self.tiles[-1] is tile else self.tiles[-1]
             value = self.value(row, column, tile.dtype, source, but=tile)
-            value = w.pick(value, f"{target} + {value}" if tile.wide else f"T.max({target}, {value})")
+            value = w.pick(
+                value, f"{target} + {value}" if tile.wide else f"T.max({target}, {value})"
+            )
             self.assign(target, value, self.masks(row, column, 0.3))
         self.tiles.append(tile)
 
@@ -295,10 +305,12 @@ class _Generator:
 
     def product(self):
         w = self.w
-        matrix = not self.per_thread and w.chance(0.75)
+        matrix = not self.per_thread and w.chance(0.9 if self.unit.extent <= 4 else 0.4)
         sizes = (16, 16, 16, 16, 32, 48) if matrix else (1, 2, 3, 4) if self.per_thread else _SIZES
         m = n = k = math.inf
-        while m * n * k * self.unit.extent > (max(16384, 4096 * self.unit.extent) if matrix else 2048):
+        while m * n * k * self.unit.extent > (
+            max(16384, 4096 * self.unit.extent) if matrix else 2048
+        ):
             m, n, k = (w.pick(*sizes) for _ in range(3))
         dtype = w.pick("float16", "bfloat16", *["float32", "int8"] * (not matrix))
         scopes = FRAGMENTS if matrix else ("local",) * 3

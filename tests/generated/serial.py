@@ -45,7 +45,9 @@ class _AsPython(ast.NodeTransformer):
 
     def visit_With(self, node):
         self.generic_visit(node)
-        if _called(node.items[0].context_expr) == "init":  # the reduction's axis is always called vk
+        if (
+            _called(node.items[0].context_expr) == "init"
+        ):  # the reduction's axis is always called vk
             return ast.If(ast.parse("vk == 0", mode="eval").body, node.body, [])
         if _called(getattr(node.body[0], "value", None)) == "where":
             return ast.If(node.body[0].value.args[0], node.body[1:], [])
