@@ -7,22 +7,29 @@ and the kernel knows only a power of two that divides each, so that it can use w
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import memhammer as mh
 from memhammer.layout import Layout
 from memhammer.schedules.gemm_tiles import GemmTiles, gemm_tiles
-from memhammer.schedules.tuned import generation, tuned
+from memhammer.schedules.tuned import tuned
 
 ACTIVATIONS = ("relu", "gelu", "silu")
 Epilogue = str | Callable[[Any], Any] | None
-Launch = Callable[[Sequence[mh.View]], None]
-_LAUNCHES: dict[Hashable, Launch] = {}
-_MOST_LAUNCHES = 4096
+_ALIGNED = 16
 _VECTOR = 8  # elements in the widest access
+_ROUND_PITCH = 512  # a model has few such row strides, and constants save address arithmetic
 _INT32 = (1 << 31) - (1 << 12)  # with room for a tile past the edge
+
+
+@dataclass(frozen=True)
+class Formula:
+    """A function, known by what it computes: a new lambda may be an old one, and the reverse."""
+
+    text: str
+    function: Callable[[Any], Any] = field(compare=False)
 
 
 @dataclass(frozen=True)
@@ -46,9 +53,16 @@ class Coordinate:
 class Matrix:
     """A view, and how the product's indices reach it. With no `coordinates` they are its own."""
 
-    view: mh.View
+    dtype: str
+    align: int
     layout: Layout
     coordinates: tuple[Coordinate, ...] = ()
+
+    @staticmethod
+    def of(view: mh.View | None, dtype: str, layout: Layout, *coordinates: Coordinate) -> Matrix:
+        """With no view, it is a new tensor of this type."""
+        kind = (view.dtype, view.alignment) if view else (dtype, _ALIGNED)
+        return Matrix(*kind, layout, coordinates)
 
     @property
     def is_wide(self) -> bool:
@@ -56,12 +70,12 @@ class Matrix:
         inner = [dim[-1] for dim in self.layout.dims[1 : 2 if self.coordinates else 3]]
         runs = any(stride == 1 and size % _VECTOR == 0 for size, stride in inner)
         uneven = sum(stride % _VECTOR != 0 for _, stride in self.layout.components)
-        return runs and uneven == 1 and self.view.alignment == 16
+        return runs and uneven == 1 and self.align == _ALIGNED
 
 
 @dataclass(frozen=True)
 class Operand:
-    """A `Matrix` without its memory."""
+    """What a kernel knows of a `Matrix`."""
 
     dtype: str
     align: int
@@ -81,7 +95,7 @@ class Product:
     b: Operand
     c: Operand
     bias: Operand | None
-    epilogue: Epilogue
+    epilogue: str | Formula | None
     scalars: int
     offset_type: str
 
@@ -100,14 +114,18 @@ class _Scalars(list[int]):
         )
 
     def operand(self, matrix: Matrix) -> Operand:
-        def number(value: int) -> int | Given:
-            return value if value in (0, 1) or matrix.coordinates else self.given(value, _VECTOR)
+        def number(value: int, is_pitch: bool = False) -> int | Given:
+            is_round = is_pitch and value % _ROUND_PITCH == 0
+            fixed = matrix.coordinates or value in (0, 1) or is_round
+            return value if fixed else self.given(value, _VECTOR)
 
         dims = matrix.layout.dims
-        strides = tuple(Layout.of([dim]) if dim[1:] else number(dim[0][1]) for dim in dims)
+        strides = tuple(
+            Layout.of([dim]) if dim[1:] else number(dim[0][1], is_pitch=position > 0)
+            for position, dim in enumerate(dims)
+        )
         origin = number(Layout.of(dim for dim in dims if not dim[1:]).origin)
-        view = matrix.view
-        return Operand(view.dtype, view.alignment, strides, origin, matrix.coordinates)
+        return Operand(matrix.dtype, matrix.align, strides, origin, matrix.coordinates)
 
 
 @mh.jit
@@ -117,11 +135,14 @@ def _program(arch: str, product: Product, tiles: GemmTiles) -> Any:
     return scheduled_product(product, tiles)
 
 
-def check_epilogue(epilogue: Epilogue) -> None:
+def checked_epilogue(epilogue: Epilogue) -> str | Formula | None:
     if isinstance(epilogue, str) and epilogue not in ACTIVATIONS:
         raise ValueError(f"'epilogue' is {epilogue!r}; use {', '.join(ACTIVATIONS)} or a function")
-    if not (epilogue is None or isinstance(epilogue, str) or callable(epilogue)):
-        raise TypeError(f"'epilogue' must be a name or a function, not {type(epilogue).__name__}")
+    if epilogue is None or isinstance(epilogue, str):
+        return epilogue
+    from memhammer.kernels.programs.product import spell
+
+    return Formula(spell(epilogue), epilogue)
 
 
 def bias_view(bias: Any, shape: Sequence[int], dtype: str) -> mh.View:
@@ -135,41 +156,27 @@ def bias_view(bias: Any, shape: Sequence[int], dtype: str) -> mh.View:
         raise ValueError(f"'bias' has shape {view.shape}, and the result {tuple(shape)}") from None
 
 
-def remembered(
-    prepare: Callable[[str], Launch], views: Sequence[mh.View], name: str, *options: Hashable
-) -> Launch:
-    """`prepare(arch)`, once for views of this form. Errors call the first view `name`."""
-    arch = mh.current_arch(views[0].memory, name)
-    key = (name, arch, generation(), options, *((v.layout, v.dtype, v.alignment) for v in views))
-    launch = _LAUNCHES.get(key)
-    if launch is None:
-        if len(_LAUNCHES) >= _MOST_LAUNCHES:
-            _LAUNCHES.clear()
-        launch = _LAUNCHES[key] = prepare(arch)
-    return launch
-
-
 def prepare_product(
     name: str,
     sizes: tuple[int, int, int, int],
     matrices: Sequence[Matrix],
-    epilogue: Epilogue,
+    epilogue: str | Formula | None,
     arch: str,
     key: str,
-) -> Launch:
+) -> Callable[..., None]:
     """`sizes` are those of g, m, n and k, and `matrices` are a, b, c and perhaps the bias."""
     if 0 in sizes[:3]:
-        return lambda views: None
+        return lambda *memory: None
     if max(sizes) >= _INT32:
         raise ValueError(f"the product's G, M, N and K are {sizes}; each must be below {_INT32}")
     if not sizes[3]:  # a sum of no terms is computed as zero times zero
-        zero = Matrix(_zero(matrices[0].view), Layout.strided((1, 1, 1), (0, 0, 0)))
+        zero = Matrix(matrices[0].dtype, _ALIGNED, Layout.strided((1, 1, 1), (0, 0, 0)))
         launch = prepare_product(
             name, (*sizes[:3], 1), [zero, zero, *matrices[2:]], epilogue, arch, key
         )
-        return lambda views: launch([_zero(views[0]), _zero(views[1]), *views[2:]])
+        return lambda a, b, *rest: launch(_zero(a), _zero(b), *rest)
     a, b = matrices[:2]
-    tiles = tuned(key, arch, gemm_tiles(arch, a.view.dtype, *sizes[:3], a.is_wide and b.is_wide))
+    tiles = tuned(key, arch, gemm_tiles(arch, a.dtype, *sizes[:3], a.is_wide and b.is_wide))
     scalars, band = _Scalars(), _band(*sizes[1:3], tiles)
     rows, columns, depth = tiles.shape
     # A gather divides by its sizes, so only M, which holds the batch, can stay open.
@@ -194,7 +201,7 @@ def prepare_product(
         offset_type,
     )
     program = _program(arch, product, tiles)
-    return lambda views: program(*(view.memory for view in views), *scalars)
+    return lambda *memory: program(*memory, *scalars)
 
 
 def _band(m: int, n: int, tiles: GemmTiles) -> int | None:
@@ -204,7 +211,7 @@ def _band(m: int, n: int, tiles: GemmTiles) -> int | None:
     return None if m <= n else 1
 
 
-def _zero(like: mh.View) -> mh.View:
-    view = like.new_empty(Layout.ordered([1]))
-    view.memory[:] = 0
-    return view
+def _zero(like: Any) -> Any:
+    memory = mh.as_view(like).new_empty(Layout.ordered([1])).memory
+    memory[:] = 0
+    return memory

@@ -12,15 +12,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import memhammer as mh
+from memhammer.kernels._launches import Launch, launch
 from memhammer.kernels._product import (
     Coordinate,
     Epilogue,
-    Launch,
     Matrix,
     bias_view,
-    check_epilogue,
+    checked_epilogue,
     prepare_product,
-    remembered,
 )
 from memhammer.layout import Layout
 from memhammer.problems import ConvProblem
@@ -51,28 +50,39 @@ def conv2d(
     `x` is [N, C, H, W], `weight` is [K, C / groups, Y, X] and `bias` is [K], in any layout.
     `epilogue` and `out` are as for `gemm`. A new result has its channels innermost if `x` has.
     """
-    check_epilogue(epilogue)
-    image, filters = mh.as_view(x, "x"), mh.as_view(weight, "weight")
-    result = None if out is None else mh.as_view(out, "out")
-    problem = ConvProblem.of(
-        image, filters, result, stride=stride, padding=padding, dilation=dilation, groups=groups
-    )
-    views = [image, filters, result or image.new_empty(problem.output)]
-    views += [] if bias is None else [bias_view(bias, problem.output.shape[1:2], image.dtype)]
+    finish = checked_epilogue(epilogue)
 
     def prepare(arch: str) -> Launch:
+        image, filters = mh.as_view(x, "x"), mh.as_view(weight, "weight")
+        result = None if out is None else mh.as_view(out, "out")
+        problem = ConvProblem.of(
+            image, filters, result, stride=stride, padding=padding, dilation=dilation, groups=groups
+        )
         g, m, n, k = indices = _gemm_indices(problem)
         pixels = _padded(_coordinates((g, m, k), _input_axes(problem)), problem)
         taps = _coordinates((g, k, n), [_channel(problem), {"c": 1}, {"y": 1}, {"x": 1}])
         outputs = _coordinates((g, m, n), [{"n": 1}, _channel(problem), {"h": 1}, {"w": 1}])
-        layouts = [*problem.layouts, *(view.layout.canonical() for view in views[3:])]
-        matrices = list(map(Matrix, views, layouts, (pixels, taps, outputs, outputs[1:2])))
+        matrices = [
+            Matrix.of(image, image.dtype, problem.input, *pixels),
+            Matrix.of(filters, image.dtype, problem.filter, *taps),
+            Matrix.of(result, image.dtype, problem.output, *outputs),
+        ]
+        if bias is not None:
+            view = bias_view(bias, problem.output.shape[1:2], image.dtype)
+            matrices.append(Matrix.of(view, image.dtype, view.layout.canonical(), outputs[1]))
         batch, rows, columns, depth = (math.prod(d.size for d in index) for index in indices)
         sizes = batch, rows, columns, depth
-        return prepare_product("conv2d", sizes, matrices, epilogue, arch, problem.key)
+        run = prepare_product("conv2d", sizes, matrices, finish, arch, problem.key)
+        return Launch(run, _with_usual_strides(problem.output))
 
-    remembered(prepare, views, "x", epilogue, problem)(views)
-    return views[2].tensor() if out is None else out
+    options = finish, repr((stride, padding, dilation, groups))
+    return launch(prepare, ("x", "weight", "out", "bias"), (x, weight, out, bias), options)
+
+
+def _with_usual_strides(output: Layout) -> Layout:
+    """A problem gives a dimension of size 1 the stride 0, which would look odd on a new tensor."""
+    channels_last = output.strides[1][-1] == 1
+    return Layout.ordered(output.shape, (0, 2, 3, 1) if channels_last else None)
 
 
 def _gemm_indices(problem: ConvProblem) -> tuple[list[_Digit], ...]:

@@ -5,14 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 import memhammer as mh
+from memhammer.kernels._launches import Launch, launch
 from memhammer.kernels._product import (
     Epilogue,
-    Launch,
     Matrix,
     bias_view,
-    check_epilogue,
+    checked_epilogue,
     prepare_product,
-    remembered,
 )
 from memhammer.layout import Layout
 from memhammer.problems import GemmProblem
@@ -26,22 +25,21 @@ def gemm(a: Any, b: Any, *, bias: Any = None, epilogue: Epilogue = None, out: An
     `epilogue` is "relu", "gelu", "silu", or a function of one float32 TensorIR expression.
     Returns `out`, which may have any of the three types, or else a new tensor of `a`'s type.
     """
-    check_epilogue(epilogue)
-    left, right = mh.as_view(a, "a"), mh.as_view(b, "b")
-    shape = GemmProblem.result_shape(left, right)
-    result = left.new_empty(Layout.ordered(shape)) if out is None else mh.as_view(out, "out")
-    views = [left, right, result] + ([] if bias is None else [bias_view(bias, shape, left.dtype)])
-    if out is not None:
-        result.check_writable()
+    finish = checked_epilogue(epilogue)
 
     def prepare(arch: str) -> Launch:
-        problem = GemmProblem.of(left, right, result)
-        groups = [range(len(shape) - 2), [-2], [-1]]
-        layouts = [*problem.layouts, *(v.layout.collapse(groups).canonical() for v in views[3:])]
+        left, right = mh.as_view(a, "a"), mh.as_view(b, "b")
+        result = None if out is None else mh.as_view(out, "out")
+        problem, shape = GemmProblem.of(left, right, result), GemmProblem.result_shape(left, right)
+        pairs = zip((left, right, result), problem.layouts, strict=True)
+        matrices = [Matrix.of(view, left.dtype, layout) for view, layout in pairs]
+        if bias is not None:
+            view = bias_view(bias, shape, left.dtype)
+            layout = view.layout.collapse([range(len(shape) - 2), [-2], [-1]]).canonical()
+            matrices.append(Matrix.of(view, left.dtype, layout))
         batch, m, n = problem.c.shape
-        matrices = list(map(Matrix, views, layouts))
         sizes = batch, m, n, left.shape[-1]
-        return prepare_product("gemm", sizes, matrices, epilogue, arch, problem.key)
+        run = prepare_product("gemm", sizes, matrices, finish, arch, problem.key)
+        return Launch(run, Layout.ordered(shape))
 
-    remembered(prepare, views, "a", epilogue)(views)
-    return result.tensor() if out is None else out
+    return launch(prepare, ("a", "b", "out", "bias"), (a, b, out, bias), finish)

@@ -8,7 +8,7 @@ from tvm.s_tir import Schedule
 from tvm.script import tirx as T
 from tvm.sym import Analyzer
 
-from memhammer.kernels._product import Epilogue, Given, Operand, Product
+from memhammer.kernels._product import Formula, Given, Operand, Product
 from memhammer.layout import Layout
 from memhammer.schedules import read_at, write_at
 from memhammer.schedules.gemm_tiles import GemmTiles
@@ -51,35 +51,36 @@ def scheduled_product(product: Product, tiles: GemmTiles) -> Any:
 
 
 def _naive(product: Product, numbers: "_Numbers") -> Any:
-    a, b, c, bias = product.a, product.b, product.c, product.bias or product.c
-    epilogue = _as_function(product.epilogue)
+    A, B, C, Bias = product.a, product.b, product.c, product.bias or product.c
+    chosen = product.epilogue
+    epilogue = chosen.function if isinstance(chosen, Formula) else _ACTIVATIONS[chosen]
     G, M, N, K = map(numbers.value, product.sizes)
 
     def finished(total: Any, bias_memory: Any, *indices: Any) -> Any:
         if product.bias:
-            total += T.float32(numbers.element(bias_memory, bias, indices))
-        return T.cast(epilogue(total), c.dtype)
+            total += T.float32(numbers.element(bias_memory, Bias, indices))
+        return T.cast(epilogue(total), C.dtype)
 
     @T.prim_func(s_tir=True, check_well_formed=False)  # the scalars become parameters below
     def main(a_handle: T.handle, b_handle: T.handle, out_handle: T.handle, bias_handle: T.handle):
         T.func_attr({"global_symbol": product.name})
         a_span, b_span, out_span, bias_span = T.int64(), T.int64(), T.int64(), T.int64()
-        A = T.match_buffer(a_handle, (a_span,), a.dtype, align=a.align)
-        B = T.match_buffer(b_handle, (b_span,), b.dtype, align=b.align)
-        Out = T.match_buffer(out_handle, (out_span,), c.dtype, align=c.align)
-        Bias = T.match_buffer(bias_handle, (bias_span,), bias.dtype, align=bias.align)
-        left = T.sblock_alloc_buffer((G, M, K), a.dtype)
-        right = T.sblock_alloc_buffer((G, K, N), b.dtype)
+        a = T.match_buffer(a_handle, (a_span,), A.dtype, align=A.align)
+        b = T.match_buffer(b_handle, (b_span,), B.dtype, align=B.align)
+        out = T.match_buffer(out_handle, (out_span,), C.dtype, align=C.align)
+        bias = T.match_buffer(bias_handle, (bias_span,), Bias.dtype, align=Bias.align)
+        left = T.sblock_alloc_buffer((G, M, K), A.dtype)
+        right = T.sblock_alloc_buffer((G, K, N), B.dtype)
         total = T.sblock_alloc_buffer((G, M, N), "float32")
-        result = T.sblock_alloc_buffer((G, M, N), c.dtype)
+        result = T.sblock_alloc_buffer((G, M, N), C.dtype)
         for g, i, k in T.grid(G, M, K):
             with T.sblock("gather_a"):
                 vg, vi, vk = T.axis.remap("SSS", [g, i, k])
-                left[vg, vi, vk] = numbers.element(A, a, (vg, vi, vk))
+                left[vg, vi, vk] = numbers.element(a, A, (vg, vi, vk))
         for g, k, j in T.grid(G, K, N):
             with T.sblock("gather_b"):
                 vg, vk, vj = T.axis.remap("SSS", [g, k, j])
-                right[vg, vk, vj] = numbers.element(B, b, (vg, vk, vj))
+                right[vg, vk, vj] = numbers.element(b, B, (vg, vk, vj))
         for g, i, j, k in T.grid(G, M, N, K):
             with T.sblock("multiply"):
                 vg, vi, vj, vk = T.axis.remap("SSSR", [g, i, j, k])
@@ -89,24 +90,22 @@ def _naive(product: Product, numbers: "_Numbers") -> Any:
         for g, i, j in T.grid(G, M, N):
             with T.sblock("finish"):
                 vg, vi, vj = T.axis.remap("SSS", [g, i, j])
-                result[vg, vi, vj] = finished(total[vg, vi, vj], Bias, vg, vi, vj)
+                result[vg, vi, vj] = finished(total[vg, vi, vj], bias, vg, vi, vj)
         for g, i, j in T.grid(G, M, N):
             with T.sblock("scatter"):
                 vg, vi, vj = T.axis.remap("SSS", [g, i, j])
-                Out[numbers.offset(c, (vg, vi, vj))] = result[vg, vi, vj]
+                out[numbers.offset(C, (vg, vi, vj))] = result[vg, vi, vj]
 
     tensors = list(main.params)[: 4 if product.bias else 3]
     return tirx.PrimFunc(tensors + numbers.scalars, main.body, attrs=main.attrs)
 
 
-def _as_function(epilogue: Epilogue) -> Callable[[Any], Any]:
-    if not callable(epilogue):
-        return _ACTIVATIONS[epilogue]
+def spell(epilogue: Callable[[Any], Any]) -> str:
     try:
-        T.cast(epilogue(tirx.Var("total", "float32")), "float32")
+        return str(T.cast(epilogue(tirx.Var("total", "float32")), "float32").script())
     except (TypeError, ValueError, AttributeError) as error:
-        raise TypeError(f"'epilogue' must map a TensorIR expression to one: {error}") from error
-    return epilogue
+        cause = f"'epilogue' must be a name or a function of one TensorIR expression: {error}"
+        raise TypeError(cause) from error
 
 
 class _Numbers:

@@ -106,6 +106,17 @@ def test_bias_and_epilogue(epilogue, reference):
     torch.testing.assert_close(result, reference(a.float() @ b.float() + bias).half())
 
 
+def test_an_epilogue_sees_the_current_value_of_what_it_captures():
+    a, scale = torch.ones(1, 1), [1.0]
+
+    def scaled(x):
+        return x * scale[0]
+
+    with mh.simulate("gfx942"):
+        for scale[0] in (1.5, 1.5 + 2**-23):
+            assert kernels.gemm(a, a, epilogue=scaled).item() == scale[0]
+
+
 def test_empty_sizes():
     with mh.simulate("gfx942"):
         assert kernels.gemm(torch.ones(0, 4), torch.ones(4, 3)).shape == (0, 3)
@@ -169,3 +180,12 @@ def test_machine_code():
 @pytest.mark.gpu
 def test_on_the_gpu():
     run_both("cuda")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("left", ["rows", "columns"])
+@pytest.mark.parametrize("right", ["rows", "columns"])
+def test_large_ragged_tiles_on_the_gpu(left, right):
+    a, b = (whole_numbers((2504, 2504), torch.half, seed).cuda() for seed in (1, 2))
+    a, b = a if left == "rows" else a.T, b if right == "rows" else b.T
+    assert torch.equal(kernels.gemm(a, b), (a.double() @ b.double()).half())
