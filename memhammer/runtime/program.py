@@ -12,7 +12,7 @@ from memhammer.runtime.image import Dim3, Image
 from memhammer.runtime.shortcut import Shortcut, make_shortcut, no_shortcut
 from memhammer.runtime.signature import Geometry, Signature, scalar
 
-__all__ = ["EXECUTOR", "ON_THE_CPU", "Executor", "Image", "Program"]
+__all__ = ["EXECUTOR", "ON_THE_CPU", "WATCHED", "Executor", "Image", "Program"]
 
 
 class Executor(Protocol):
@@ -27,6 +27,8 @@ class Executor(Protocol):
 
 
 EXECUTOR: contextvars.ContextVar[Executor | None] = contextvars.ContextVar("executor", default=None)
+# While this holds a list, each call of a program on a GPU is added to it.
+WATCHED: contextvars.ContextVar[list[Any] | None] = contextvars.ContextVar("watched", default=None)
 ON_THE_CPU = 'is on the CPU: move it to a GPU, or run it under `with memhammer.simulate("gfx942"):`'
 
 
@@ -67,17 +69,23 @@ class Program:
     def __call__(self, *args: Any) -> None:
         if executor := EXECUTOR.get():
             return self._simulate(executor, args)
-        try:
-            device, grid, values = self._shortcut(*args)  # type: ignore[misc]
-            kernel = self._kernels[device]
-        except Exception:  # it gave None, or tripped over an odd argument
-            kernel = None
-        if kernel:
+        if (watched := WATCHED.get()) is not None:
+            watched.append((self, args))
+        if prepared := self._prepare(args):
+            kernel, grid, values = prepared
             try:
                 return kernel.launch(grid, values)
             except (OverflowError, struct.error):  # a scalar does not fit
                 pass
         self._check_and_launch(args)
+
+    def _prepare(self, args: Sequence[Any]) -> tuple[gpu.Kernel, Dim3, tuple[Any, ...]] | None:
+        """The launch, if the shortcut accepts the arguments."""
+        try:
+            accepted = self._shortcut(*args)
+            return accepted and (self._kernels[accepted[0]], accepted[1], accepted[2])
+        except Exception:  # it tripped over an odd argument, which the full check will name
+            return None
 
     def _check_and_launch(self, given: Sequence[Any]) -> None:
         signature = self._image.signature

@@ -1,0 +1,101 @@
+import struct
+
+import pytest
+import torch
+
+from memhammer.runtime import replay
+from memhammer.runtime.replay import Replayer
+from tests.runtime.programs import scale
+from tests.runtime.rocm import OnGpu, on_gpu
+
+
+@pytest.fixture
+def gpu_tensors(rocm, monkeypatch):
+    make = torch.empty_strided
+    monkeypatch.setattr(replay, "TENSOR_CLASSES", {OnGpu})
+    monkeypatch.setattr(
+        torch, "empty_strided", lambda *layout, dtype, device: on_gpu(make(*layout, dtype=dtype))
+    )
+
+
+def new(rows=3):
+    return on_gpu(torch.empty(rows, 64))
+
+
+class Twice:
+    """Scales in two steps, through a temporary."""
+
+    def __init__(self):
+        self.program, self.runs = scale(), 0
+
+    def __call__(self, x, factor, out=None):
+        self.runs += 1
+        between, out = new(len(x)), new(len(x)) if out is None else out
+        self.program(x, factor, between, len(x))
+        self.program(between, 2.0, out, len(x))
+        return out
+
+
+def addresses(launch):
+    return [struct.unpack("<Q", launch.args[i])[0] for i in (0, 2)]
+
+
+@pytest.mark.parametrize("own_output", [False, True])
+def test_a_repeated_call_launches_the_same_at_its_own_addresses(rocm, gpu_tensors, own_output):
+    replayer, kept = Replayer(twice := Twice()), []
+    for stream in range(1, 5):
+        x, options = new(), {"out": new()} if own_output else {}
+        rocm.streams[0] = stream
+        out = replayer(None, (x, 1.5), options)
+        kept += x, out
+        first, second = rocm.launches[-2:]
+        assert out.shape == (3, 64) and out is options.get("out", out)
+        assert addresses(first) + addresses(second)[1:] == [
+            x.data_ptr(),
+            addresses(second)[0],
+            out.data_ptr(),
+        ]
+        assert (first.args[1], first.stream) == (struct.pack("<f", 1.5), stream)
+        assert (first.grid, first.args[3:]) == (rocm.launches[0].grid, rocm.launches[0].args[3:])
+    assert twice.runs == 2 and len({tensor.data_ptr() for tensor in kept}) == len(kept)
+
+
+def test_any_other_call_runs_the_function(rocm, gpu_tensors):
+    replayer, x, out = Replayer(twice := Twice()), new(), new()
+    for _ in range(3):
+        replayer(None, (x, 1.5, out), {})
+    strided, shifted = torch.empty(3, 128)[:, :64], torch.empty(193)[1:].view(3, 64)
+    others = [(x, 2.5, out), (new(2), 1.5, new(2)), (x, 1.5, x), (on_gpu(strided), 1.5, out)]
+    for count, args in enumerate([*others, (on_gpu(shifted), 1.5, out)], start=3):
+        replayer(None, args, {})
+        assert twice.runs == count
+    replayer("another setting", (x, 1.5, out), {})
+    assert twice.runs == 8
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda program, x, out, _: program(on_gpu(x.clone()), 1.0, out, 3),
+        lambda program, x, out, _: program(on_gpu(x[1:]), 1.0, on_gpu(out[1:]), 2),
+        lambda program, x, out, _: program(x, 1.0, out, 3) or on_gpu(out + 1),
+        lambda program, x, out, _: program(x, 1.0, out, 3) or (out, out),
+        lambda program, x, out, _: program(x, 1.0, out, 0),
+        lambda program, x, out, _: None,
+    ],
+    ids=["a copy", "a part", "more work", "several results", "an empty grid", "no launch"],
+)
+def test_a_function_that_does_more_is_always_run(gpu_tensors, function):
+    program, runs = scale(), []
+    replayer = Replayer(lambda *args: runs.append(1) or function(program, *args))
+    for _ in range(4):
+        replayer(None, (new(), new(), 0), {})
+    assert len(runs) == 4
+
+
+def test_an_argument_that_may_change_its_mind_is_always_asked(rocm, gpu_tensors):
+    program, factors = scale(), iter(range(4)).__next__
+    replayer = Replayer(lambda x, out, factor: program(x, factor(), out, 3))
+    for _ in range(4):
+        replayer(None, (new(), new(), factors), {})
+    assert [x.args[1] for x in rocm.launches] == [struct.pack("<f", n) for n in range(4)]
