@@ -74,7 +74,7 @@ class Replayer:
                     given.append(arg)
                     addresses.append(address := arg.data_ptr())
                     kind += arg.dtype, arg.shape, arg.stride(), arg.get_device()
-                    kind += address % _ALIGNMENT, arg.is_neg()
+                    kind += address % _ALIGNMENT, arg.is_neg(), arg.requires_grad
                 else:
                     kind += type(arg), tuple(arg) if type(arg) is list else arg
             key = tuple(kind)
@@ -146,7 +146,7 @@ def _record(
         launches.append((*launch, places))
     returned = numbers.get(result.data_ptr()) if type(result) in TENSOR_CLASSES else None
     if result is not None:
-        if returned is None or _extent(result) != _extent(held[returned]):
+        if returned is None or result.requires_grad or _extent(result) != _extent(held[returned]):
             return None
         if returned < len(given) and result is not given[returned]:
             return None

@@ -23,8 +23,9 @@ def replayed(entry: Entry) -> Entry:
     def call(*args: Any, **options: Any) -> Any:
         if torch.compiler.is_compiling() or not _is_eager():
             return entry(*args, **options)
-        # All that the choice of kernels depends on, besides the arguments.
-        return replayer((tuned.generation(), os.environ.get("MEMHAMMER_DECODE")), args, options)
+        # All that the choice of kernels and the result depend on, besides the arguments.
+        setting = tuned.generation(), os.environ.get("MEMHAMMER_DECODE"), torch.is_grad_enabled()
+        return replayer(setting, args, options)
 
     return cast(Entry, call)
 
