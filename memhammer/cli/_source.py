@@ -10,7 +10,6 @@ import linecache
 import re
 import sys
 import traceback
-from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -48,15 +47,11 @@ def builds_of(args: argparse.Namespace) -> dict[str, Build]:
     chip, text = lookup(args.arch), _read(args.file)
     from memhammer.compiler import Build
 
-    found = dict(_programs(_execute(args.file, text)))
+    found, usual = _programs(_execute(args.file, text))
     if not found:
         raise ValueError(f"{args.file} defines no PrimFunc, IRModule or Schedule at its top level")
-    if args.func is None:
-        # One function under two names, or in a module as well, counts once.
-        names = list({func: name for name, func in reversed(found.items())}.values())
-    else:
-        partly = [name for name in found if args.func in name.split(".")]
-        names = [args.func] if args.func in found else partly
+    partly = [name for name in found if args.func in name.split(".")]
+    names = usual if args.func is None else [args.func] if args.func in found else partly
     if not names:
         raise ValueError(f"{args.file} has no '{args.func}', only {', '.join(found)}")
     return {n: Build(func, n.split(".")[-1], chip) for n, func in found.items() if n in names}
@@ -119,13 +114,22 @@ def _old_spellings(text: str) -> str:
     return "\nTVM 0.27 spells these differently:" * bool(advice) + "".join(advice)
 
 
-def _programs(namespace: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+def _programs(namespace: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """Every function by name, and the names to take when none is asked for."""
     import tvm
 
     from memhammer.compiler import functions_of
 
+    found, scheduled = {}, set()
     for name, value in namespace.items():
-        if isinstance(value, tvm.tirx.PrimFunc | tvm.IRModule | tvm.s_tir.Schedule):
-            functions = functions_of(value)
-            for inner, func in functions.items():
-                yield name if isinstance(value, tvm.tirx.PrimFunc) else f"{name}.{inner}", func
+        if isinstance(value, tvm.tirx.PrimFunc):
+            found[name] = value
+        elif isinstance(value, tvm.IRModule | tvm.s_tir.Schedule):
+            functions = {f"{name}.{inner}": func for inner, func in functions_of(value).items()}
+            found |= functions
+            scheduled |= functions.keys() if isinstance(value, tvm.s_tir.Schedule) else set()
+    # A schedule stands for the function that it was made from, and an alias for nothing new.
+    symbols = {name: next(iter(functions_of(func))) for name, func in found.items()}
+    replaced = {symbols[name] for name in scheduled}
+    kept = [name for name in found if name in scheduled or symbols[name] not in replaced]
+    return found, list({found[name]: name for name in reversed(kept)}.values())

@@ -9,6 +9,7 @@ import numpy as np
 
 from memhammer.frontend import Nest, Team
 from memhammer.ir import sample
+from memhammer.ir.expr import Buffer
 from memhammer.ir.stmt import Stmt, statements
 from memhammer.plan import Plan, steps
 from memhammer.plan.lds import tile_bytes
@@ -66,9 +67,14 @@ class Copy:
     accesses: tuple[Access, ...]
 
 
+def _swizzle(buffer: Buffer, tile: steps.SharedTile) -> str:
+    padding = tile.count - buffer.count
+    return str(tile.swizzle) + f"; the tile is padded by {padding} elements" * (padding > 0)
+
+
 def tiles_of(plan: Plan) -> tuple[Tile, ...]:
     return tuple(
-        Tile(b.name, b.dtype, b.extents, t.offset, tile_bytes(b, t), t.slots, str(t.swizzle))
+        Tile(b.name, b.dtype, b.extents, t.offset, tile_bytes(b, t), t.slots, _swizzle(b, t))
         for b, t in sorted(plan.shared.items(), key=lambda item: item[1].offset)
     )
 
@@ -174,7 +180,7 @@ def _access(access: steps.Access, work: steps.Work, plan: Plan) -> Access:
         instruction=access.collective.instruction.name if access.collective else "",
         coalescing=coalescing,
         run_bytes=run,
-        swizzle=str(tile.swizzle) if tile else None,
+        swizzle=_swizzle(buffer, tile) if tile else None,
         lds_conflicts=conflicts,
         _planned=access,
         _footprint=touched,

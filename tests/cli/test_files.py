@@ -68,9 +68,9 @@ def test_several_programs(run):
     source = f"{HEAD}{MODULE}{copy_text()}\nsch = tvm.s_tir.Schedule(copy)"
     status, _, err = run("build", source)
     assert status == 1
-    assert "--func one of Both.a, Both.b, copy" in err
+    assert "--func one of Both.a, Both.b, sch.main\n" in err
     assert "kernel b " in run("build --func b", source)[1]
-    assert run("build --func sch", source)[0] == 0
+    assert run("build --func copy", source)[0] == 0
     assert "no 'c', only Both.a" in run("build --func c", source)[2]
     assert run("explain --func Both", source)[1].count(" for gfx1151") == 2
     assert run("lower", HEAD + MODULE)[1].count("def ") == 2

@@ -1,15 +1,17 @@
 import re
+from dataclasses import replace
 from html.parser import HTMLParser
 
 import numpy as np
 import pytest
 
 import memhammer as mh
+from memhammer import compiler
 from memhammer.arch import ARCHITECTURES
 from memhammer.arch.occupancy import occupancy
 from memhammer.backend import tvm_llvm
-from memhammer.layout import Swizzle
-from memhammer.plan import shared
+from memhammer.layout import Layout, Swizzle
+from memhammer.plan import make_plan
 from memhammer.report.resources import read_resources
 from tests.samples import SCALE_ROWS, copy_func
 from tests.support import ARCHS, parse, reference_module, simulated
@@ -62,7 +64,12 @@ def test_coalescing_is_the_share_of_a_sector_that_is_used():
 
 @pytest.mark.parametrize("arch", ARCHS)
 def test_conflicts_are_those_that_the_simulator_counts(arch, monkeypatch):
-    monkeypatch.setattr(shared, "_search", lambda *_: Swizzle())
+    def row_major(*args):
+        plan = make_plan(*args)
+        plain = {"layout": Layout.dense((64, 64)), "swizzle": Swizzle()}
+        return replace(plan, shared={b: replace(t, **plain) for b, t in plan.shared.items()})
+
+    monkeypatch.setattr(compiler, "make_plan", row_major)
     func = copy_func(groups=1, store="S[j, i] + S[i, j]")
     _, launch = simulated(func, arch, *np.zeros((2, 128, 64), "float16"))
     assert launch.report.lds_conflicts == launch.lds_conflicts > 0
