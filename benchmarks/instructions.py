@@ -46,7 +46,7 @@ def load_launcher(name: str) -> Callable[..., Any]:
 
 
 def _instructions(workload: Attention, arch: str, launcher: Callable[..., Any]) -> int:
-    from memhammer.benchmarks.measure import Setup, mismatch
+    from memhammer.benchmarks.measure import Setup
 
     trial = Setup(simulate=arch).trial(workload, 1)
     with mh.simulate(arch, launcher) as run:
@@ -54,7 +54,7 @@ def _instructions(workload: Attention, arch: str, launcher: Callable[..., Any]) 
     counts = [launch.result for launch in run.launches]
     if not all(isinstance(count, Mapping) and "instructions" in count for count in counts):
         raise ValueError('the launcher must return a mapping with "instructions"')
-    if fault := mismatch(result, trial.expected(), trial.exact):
+    if fault := trial.make_judge()(result):
         raise ValueError(f"{workload.name} on {arch}: {fault}")
     return sum(int(count["instructions"]) for count in counts)
 

@@ -14,7 +14,7 @@ import torch
 
 import memhammer as mh
 from memhammer.benchmarks.results import Result, Score
-from memhammer.benchmarks.trials import Call, Inputs, Trial, make_trial
+from memhammer.benchmarks.trials import Call, Inputs, Judge, Trial, make_trial
 from memhammer.benchmarks.workers import first_line
 from memhammer.benchmarks.workloads import Ceiling, Workload
 
@@ -43,25 +43,14 @@ class Setup:
         return mh.simulate(self.simulate) if self.simulate else contextlib.nullcontext()
 
 
-def mismatch(result: torch.Tensor, expected: torch.Tensor, exact: bool) -> str | None:
-    """Why a result is wrong. Each row is judged by itself, so that one bad row cannot hide."""
-    if result.numel() != expected.numel():
-        return f"wrong result: its shape is {tuple(result.shape)}"
-    result = result.reshape(expected.shape)
-    if exact:
-        return None if torch.equal(result, expected) else "wrong result: some elements differ"
-    error = float(((result - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
-    limit = max(2 * torch.finfo(result.dtype).eps, 1e-4)
-    return None if error <= limit else f"wrong result: a row is off by {error:.1e} of its norm"
-
-
-def _check(call: Call, expected: torch.Tensor, exact: bool) -> str | None:
+def _check(call: Call, judge: Judge) -> str | None:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # SDPA lists every back end that it did not take
             result = call(0)
-        fault = mismatch(result, expected, exact)
-        result.fill_(math.nan)  # the next contender may be given this memory
+        fault = judge(result)
+        if result.is_floating_point():
+            result.fill_(math.nan)  # the next contender may be given this memory
     except Exception as error:  # a peer may refuse a workload in any way it likes
         return first_line(error)
     return fault
@@ -100,7 +89,7 @@ def warm_up(workload: Workload, setup: Setup) -> None:
     with contextlib.suppress(torch.OutOfMemoryError), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         trial = setup.trial(workload, 1)
-        trial.expected()
+        trial.make_judge()
         for name, call in setup.contenders(workload, trial).items():
             if (
                 name != "cudnn"
@@ -114,9 +103,9 @@ def measure(workload: Workload, setup: Setup) -> Result:
     calls = min(max(wanted, _CALLS[0]), _CALLS[-1])
     sets = 1 if setup.simulate else min(wanted, calls)
     trial = setup.trial(workload, sets)
-    contenders, expected = setup.contenders(workload, trial), trial.expected()
+    contenders, judge = setup.contenders(workload, trial), trial.make_judge()
     with setup.running():
-        faults = {name: _check(call, expected, trial.exact) for name, call in contenders.items()}
+        faults = {name: _check(call, judge) for name, call in contenders.items()}
     right = {name: call for name, call in contenders.items() if not faults[name]}
     times = {} if setup.simulate else _microseconds(right, calls, sets)
     return Result.of(workload, {name: Score(times.get(name), faults[name]) for name in contenders})

@@ -15,10 +15,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from memhammer import kernels
 from memhammer.benchmarks import vllm_peer
+from memhammer.benchmarks.keyed import Keyed
 from memhammer.benchmarks.results import OURS
 from memhammer.benchmarks.workloads import Attention, Ceiling, Convolution, Gemm, Permute, Workload
+from memhammer.problems import running
 
 Call = Callable[[int], torch.Tensor]  # runs on the input set of this number, and gives the output
+Judge = Callable[[torch.Tensor], str | None]  # says why an output is wrong
 _REFERENCE_ELEMENTS = 1 << 28  # the most that one step of the reference holds in float32
 
 
@@ -42,8 +45,23 @@ class Inputs:
 @dataclass(frozen=True)
 class Trial:
     contenders: Mapping[str, Call]
-    expected: Callable[[], torch.Tensor]  # for input set 0
-    exact: bool = False
+    make_judge: Callable[[], Judge]  # works out the right answer for input set 0
+
+
+def mismatch(result: torch.Tensor, expected: torch.Tensor, exact: bool) -> str | None:
+    """Why a result is wrong. Each row is judged by itself, so that one bad row cannot hide."""
+    if result.numel() != expected.numel():
+        return f"wrong result: its shape is {tuple(result.shape)}"
+    result = result.reshape(expected.shape)
+    if exact:
+        return None if torch.equal(result, expected) else "wrong result: some elements differ"
+    error = float(((result - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
+    limit = max(2 * torch.finfo(result.dtype).eps, 1e-4)
+    return None if error <= limit else f"wrong result: a row is off by {error:.1e} of its norm"
+
+
+def matching(expected: Callable[[], torch.Tensor], exact: bool = False) -> Callable[[], Judge]:
+    return lambda: functools.partial(mismatch, expected=expected(), exact=exact)
 
 
 @functools.singledispatch
@@ -125,7 +143,7 @@ def _attention(w: Attention, inputs: Inputs) -> Trial:
     if is_dense and not (is_sweep or w.window or w.softcap):
         contenders["sdpa_flash"] = functools.partial(sdpa, SDPBackend.FLASH_ATTENTION)
         contenders["sdpa_cudnn"] = functools.partial(sdpa, SDPBackend.CUDNN_ATTENTION)
-    return Trial(contenders, expected)
+    return Trial(contenders, matching(expected))
 
 
 @make_trial.register
@@ -151,7 +169,7 @@ def _permute(w: Permute, inputs: Inputs) -> Trial:
         "torch_compile": lambda i: compiled()(xs[i]),
         "torch_eager": lambda i: eager(xs[i]),
     }
-    return Trial(contenders, lambda: xs[0].permute(order), exact=True)
+    return Trial(contenders, matching(lambda: xs[0].permute(order), exact=True))
 
 
 @make_trial.register
@@ -162,7 +180,7 @@ def _gemm(w: Gemm, inputs: Inputs) -> Trial:
         OURS: lambda i: kernels.gemm(a[i], b[i]),
         "cublas": lambda i: a[i] @ b[i],
     }
-    return Trial(contenders, lambda: a[0].float() @ b[0].float())
+    return Trial(contenders, matching(lambda: a[0].float() @ b[0].float()))
 
 
 @make_trial.register
@@ -183,12 +201,32 @@ def _convolution(w: Convolution, inputs: Inputs) -> Trial:
         OURS: lambda i: convolve(kernels.conv2d, xs[i]),
         "cudnn": lambda i: by_torch(xs[i], search=True),
     }
-    return Trial(contenders, lambda: by_torch(xs[0].float(), search=False))
+    return Trial(contenders, matching(lambda: by_torch(xs[0].float(), search=False)))
+
+
+@make_trial.register
+def _keyed(w: Keyed, inputs: Inputs) -> Trial:
+    sets = [
+        running.operands(w.problem, inputs.device, not inputs.blank) for _ in range(inputs.sets)
+    ]
+
+    def ours(i: int) -> Any:
+        running.launch(w.problem, sets[i])
+        return sets[i][-1].memory
+
+    def judge(_: torch.Tensor) -> str | None:
+        try:
+            running.check(w.problem, sets[0])
+        except ValueError as error:
+            return f"wrong result: {error}"
+        return None
+
+    return Trial({OURS: ours}, lambda: judge)
 
 
 @make_trial.register
 def _ceiling(w: Ceiling, inputs: Inputs) -> Trial:
     x = inputs.random(w, w.size).abs_()
     if w.writes:  # `copy_` becomes a memcpy node in a graph, which is slower than a kernel
-        return Trial({"torch_eager": lambda _: x.neg()}, lambda: -x, exact=True)
-    return Trial({"torch_eager": lambda _: x.sum()}, lambda: x.sum(dtype=torch.float64))
+        return Trial({"torch_eager": lambda _: x.neg()}, matching(lambda: -x, exact=True))
+    return Trial({"torch_eager": lambda _: x.sum()}, matching(lambda: x.sum(dtype=torch.float64)))

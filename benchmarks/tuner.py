@@ -76,7 +76,7 @@ def explore(
 ) -> None:
     candidates = search.candidates(limit)
     batch = 2 * len(workers)  # small enough that an early interruption has something to keep
-    with tqdm(total=len(candidates), desc=workload.name[:30], unit="candidate") as bar:
+    with tqdm(total=len(candidates), unit="candidate") as bar:
         for start in range(0, len(candidates), batch):
             some = candidates[start : start + batch]
             prepare: Any = _estimated if setup.simulate else _compile

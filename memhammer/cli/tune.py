@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import os
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -40,6 +42,8 @@ def run(args: argparse.Namespace) -> int:
             raise ValueError(f"--{name} must be at least 1")
     arch = args.arch and lookup(args.arch).name
     chosen, failed = _choose(args.names, args.workloads)
+    if not chosen:
+        return 1
     tuned.check_writable()
 
     import torch
@@ -85,7 +89,24 @@ def run(args: argparse.Namespace) -> int:
 
 def _choose(names: Sequence[str], file: Path | None) -> tuple[list[workloads.Workload], bool]:
     """The workloads, and whether some line of a file had to be left out."""
-    return workloads.select(workloads.load(file), names or (() if file else _USUAL_GROUPS)), False
+    from memhammer.benchmarks.keyed import Keyed
+    from memhammer.problems import read_problems
+
+    known, failed = workloads.load(file), False
+    if not names:
+        return workloads.select(known, () if file else _USUAL_GROUPS), failed
+    chosen = []
+    for name in names:
+        if len(name.split()) == 1 and name != "-" and not os.path.isfile(name):
+            chosen += workloads.select(known, [name])
+            continue
+        for where, problem, error in read_problems(name):
+            if problem:
+                chosen.append(Keyed(problem.KIND, where, problem.dtype, problem))
+            else:
+                print(f"memhammer: {where}: {error}", file=sys.stderr)
+                failed = True
+    return chosen, failed
 
 
 def _figures(outcome: Outcome) -> dict[str, str]:

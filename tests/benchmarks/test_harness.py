@@ -10,7 +10,7 @@ import torch
 
 from memhammer.benchmarks import measure, plot, tables, workloads
 from memhammer.benchmarks.results import OURS, Result, Run, Score
-from memhammer.benchmarks.trials import Trial
+from memhammer.benchmarks.trials import Trial, matching
 from memhammer.benchmarks.workers import WorkerError, Workers
 from memhammer.benchmarks.workloads import Attention, Convolution, Gemm, Permute
 from tests.support import reference_file
@@ -82,7 +82,9 @@ def test_one_wrong_row_an_unwritten_output_and_a_refusal_are_each_caught(monkeyp
         "one bad row": lambda _: one_bad_row,
         "refuses": lambda _: 1 / 0,
     }
-    monkeypatch.setattr(measure, "make_trial", lambda *_: Trial(contenders, lambda: expected))
+    monkeypatch.setattr(
+        measure, "make_trial", lambda *_: Trial(contenders, matching(lambda: expected))
+    )
     scores = measure.measure(SHIPPED[0], measure.Setup(simulate="gfx942")).scores
     assert [name for name, score in scores.items() if not score.fault] == ["right"]
 

@@ -35,7 +35,7 @@ def test_counts_are_the_difference_of_two_contexts(tiny, tmp_path, capsys):
     assert main(command) == 1
     assert "wrong result" in capsys.readouterr().err
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("memhammer.benchmarks.measure.mismatch", lambda *_: None)
+        patch.setattr("memhammer.benchmarks.trials.mismatch", lambda *_, **__: None)
         assert main(command) == 0
     assert " 7,000 |" in capsys.readouterr().out
 

@@ -6,9 +6,10 @@ import torch
 
 import memhammer as mh
 from memhammer import kernels
-from memhammer.benchmarks import harness, measure, tuner
+from memhammer.benchmarks import harness, trials, tuner
 from memhammer.benchmarks.workloads import Gemm
 from memhammer.cli import main
+from memhammer.problems import parse
 from memhammer.schedules import tuned
 
 SHAPE = {"name": "small", "dtype": "float16", "m": 64, "n": 64, "k": 64}
@@ -80,7 +81,7 @@ def test_later_calls_use_the_winner():
 
 
 def test_a_wrong_candidate_never_counts(here, file, monkeypatch, capsys):
-    monkeypatch.setattr(measure, "mismatch", lambda *_: "wrong result")
+    monkeypatch.setattr(trials, "mismatch", lambda *_, **__: "wrong result")
     assert main([*COMMAND, "--limit", "1"]) == 1
     assert "wrong result" in capsys.readouterr().out
     assert not file.exists()
@@ -99,6 +100,18 @@ def test_an_interrupted_search_keeps_what_it_found(here, file, monkeypatch, caps
     assert main(COMMAND) == 130
     assert stored(file)["tiles"] == dataclasses.asdict(tried[1])
     assert "The best is stored" in capsys.readouterr().out
+
+
+def test_a_file_of_keys_is_tuned_past_its_bad_lines(here, file, capsys):
+    keys = [
+        "-t f16 -out_datatype f16 -transA true -transB false -g 3 -m 40 -n 1024 -k 64",
+        "convfp16 -F 1 -f NHWC -I NHWC -O NHWC -n 4 -c 8 -H 30 -W 30 -k 16 -y 3 -x 3 -u 2 -v 2",
+        "permute -t f32 -in_i_size [300,500] -in_i_stride [1,300]",
+    ]
+    file.with_name("keys.txt").write_text("\n".join(["-t i8 -m 1", *keys]))
+    assert main(["tune", "keys.txt", "--arch", "gfx942", "--limit", "1"]) == 1
+    assert "keys.txt, line 1" in capsys.readouterr().err
+    assert list(tuned.winners()["gfx942"]) == [parse(key)[0].key for key in keys]
 
 
 def test_a_damaged_file_stops_the_search_before_it_starts(file, capsys):
