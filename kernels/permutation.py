@@ -53,7 +53,7 @@ def permute(x: Any, order: Sequence[int], *, out: Any = None) -> Any:
 def _copy(source: View, target: View) -> None:
     memory, alignments = source.memory, (source.alignment, target.alignment)
     arch = mh.current_arch(memory, "x")
-    if not len(memory):
+    if not source.layout.span:
         return
     size = memory.itemsize
     word = math.gcd(size, _LARGEST_WORD, *alignments)

@@ -36,15 +36,12 @@ class Layout:
 
     @staticmethod
     def strided(shape: Sequence[int], strides: Sequence[int]) -> Layout:
-        return Layout(tuple((size,) for size in shape), tuple((stride,) for stride in strides))
+        return _strided(tuple(shape), tuple(strides))
 
     @staticmethod
     def ordered(shape: Sequence[int], order: Sequence[int] | None = None) -> Layout:
         """Without gaps, the dimensions stored in `order`, outermost first. Row-major by default."""
-        strides, step = [0] * len(shape), 1
-        for dim in reversed(range(len(shape)) if order is None else order):
-            strides[dim], step = step, step * max(shape[dim], 1)
-        return Layout.strided(shape, strides)
+        return _ordered(tuple(shape), None if order is None else tuple(order))
 
     @staticmethod
     def dense(shape: Sequence[int], inner: int = -1, panel: int | None = None) -> Layout:
@@ -76,6 +73,11 @@ class Layout:
     @property
     def components(self) -> list[Component]:
         return [component for dim in self.dims for component in dim]
+
+    @functools.cached_property
+    def flattened(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The sizes and the strides of all components."""
+        return sum(self.sizes, ()), sum(self.strides, ())
 
     @property
     def is_nested(self) -> bool:
@@ -163,6 +165,10 @@ class Layout:
 
     def overlaps_itself(self) -> bool:
         """Whether two indices have the same offset."""
+        return self._overlaps
+
+    @functools.cached_property
+    def _overlaps(self) -> bool:
         if not self.span:
             return False
         parts = sorted((abs(stride), size) for size, stride in self.components if size > 1)
@@ -178,6 +184,20 @@ class Layout:
                 step = min(done, size - done)
                 reached, done = reached | reached << step * stride, done + step
         return reached.bit_count() < count
+
+
+# Every call of a kernel builds these again, and a shared instance keeps its cached properties.
+@functools.lru_cache(maxsize=4096)
+def _strided(shape: tuple[int, ...], strides: tuple[int, ...]) -> Layout:
+    return Layout(tuple((size,) for size in shape), tuple((stride,) for stride in strides))
+
+
+@functools.lru_cache(maxsize=4096)
+def _ordered(shape: tuple[int, ...], order: tuple[int, ...] | None) -> Layout:
+    strides, step = [0] * len(shape), 1
+    for dim in reversed(range(len(shape)) if order is None else order):
+        strides[dim], step = step, step * max(shape[dim], 1)
+    return Layout.strided(shape, strides)
 
 
 def nested_offset(index: Any, sizes: Sequence[Any], strides: Sequence[Any]) -> Any:

@@ -30,8 +30,9 @@ def dtype_name(dtype: Any) -> str:
         return str(dtype)
 
 
-def _dtype_for(tensor: Any, name: str) -> Any:
-    torch = _torch(tensor)
+@functools.cache
+def _dtype_in(torch: Any, name: str) -> Any:
+    """PyTorch's type of that name, or NumPy's if `torch` is None."""
     try:
         dtype = getattr(torch, name) if torch else numpy_type(name)
     except (AttributeError, TypeError):
@@ -56,7 +57,8 @@ def split(tensor: Any, name: str) -> tuple[Any, Layout]:
                 "call resolve_conj() and resolve_neg()"
             )
         layout = Layout.strided(tensor.shape, tensor.stride())
-        return tensor.detach().as_strided((layout.span,), (1,)), layout
+        plain = tensor.detach() if tensor.requires_grad else tensor
+        return plain.as_strided((layout.span,), (1,)), layout
     if isinstance(tensor, bytes | bytearray | memoryview | mmap.mmap):
         tensor = np.asarray(memoryview(tensor))
     elif not isinstance(tensor, np.ndarray):
@@ -88,8 +90,7 @@ def _restrided(array: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> 
 
 def join(buffer: Any, layout: Layout) -> Any:
     """The tensor with a dimension for each of the layout's components."""
-    shape = tuple(size for size, _ in layout.components)
-    strides = tuple(stride for _, stride in layout.components)
+    shape, strides = layout.flattened
     if not _torch(buffer):
         return _restrided(buffer[layout.origin :], shape, strides)
     if layout.origin:
@@ -99,10 +100,10 @@ def join(buffer: Any, layout: Layout) -> Any:
 
 def retyped(buffer: Any, dtype: str) -> Any:
     """The same bytes as whole elements of another type."""
-    wanted = _dtype_for(buffer, dtype)
+    wanted = _dtype_in(_torch(buffer), dtype)
     if wanted == buffer.dtype:
         return buffer
-    if not len(buffer):
+    if not buffer.shape[0]:
         return empty(buffer, 0, dtype)
     if address(buffer) % wanted.itemsize:
         raise ValueError(
@@ -110,11 +111,11 @@ def retyped(buffer: Any, dtype: str) -> Any:
         )
     if wanted.itemsize == buffer.itemsize:
         return buffer.view(wanted)
-    raw = buffer.view(_dtype_for(buffer, "uint8"))
+    raw = buffer.view(_dtype_in(_torch(buffer), "uint8"))
     return raw[: len(raw) - len(raw) % wanted.itemsize].view(wanted)
 
 
 def empty(like: Any, count: int, dtype: str) -> Any:
     """A new buffer in the same library and on the same device."""
-    kind = _dtype_for(like, dtype)
-    return like.new_empty(count, dtype=kind) if _torch(like) else np.empty(count, kind)
+    kind = _dtype_in(torch := _torch(like), dtype)
+    return like.new_empty(count, dtype=kind) if torch else np.empty(count, kind)

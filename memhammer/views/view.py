@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Iterable, Sequence
@@ -19,12 +20,14 @@ class View:
     """
 
     def __init__(self, buffer: Any, layout: Layout, lowest: int = 0) -> None:
-        if layout.span and not 0 <= lowest <= buffer.shape[0] - layout.span:
+        span, held = layout.span, buffer.shape[0]
+        if span and not 0 <= lowest <= held - span:
             raise ValueError(
                 f"the view reaches outside its buffer: it covers elements {lowest} to "
-                f"{lowest + layout.span - 1}, and the buffer holds {len(buffer)}"
+                f"{lowest + span - 1}, and the buffer holds {held}"
             )
-        self._buffer, self._layout, self._lowest = buffer, layout, lowest if layout.span else 0
+        self._layout = layout
+        self._memory = buffer if span == held else buffer[lowest : lowest + span]
 
     @property
     def layout(self) -> Layout:
@@ -34,9 +37,7 @@ class View:
     @property
     def memory(self) -> Any:
         """A 1-D tensor or array, from the view's lowest element to its highest."""
-        span = self._layout.span
-        whole = span == self._buffer.shape[0]
-        return self._buffer if whole else self._buffer[self._lowest : self._lowest + span]
+        return self._memory
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -48,12 +49,12 @@ class View:
 
     @property
     def dtype(self) -> str:
-        return buffers.dtype_name(self._buffer.dtype)
+        return buffers.dtype_name(self._memory.dtype)
 
     @property
     def alignment(self) -> int:
         """The largest power of two, up to 16, that divides the address of `memory`."""
-        return math.gcd(16, buffers.address(self._buffer) + self._lowest * self._buffer.itemsize)
+        return math.gcd(16, buffers.address(self._memory))
 
     def __repr__(self) -> str:
         sizes, strides = self.sizes_and_strides()
@@ -78,13 +79,12 @@ class View:
         return self._with(self._layout.reshape(_sizes(sizes, "shape")))
 
     def permute(self, *order: int | Sequence[int]) -> View:
-        dims = self._each_once(_unpacked(order), "order")
-        return self._with(self._layout.collapse([dim] for dim in dims))
+        return self._with(_permuted(self._layout, *_integers(_unpacked(order), "order")))
 
     def collapse(self, groups: Sequence[Sequence[int]]) -> View:
         """One dimension for each group. A group's members need not be neighbours, or in order."""
         lists = [_integers(group, "groups") for group in groups]
-        dims = iter(self._each_once([dim for group in lists for dim in group], "groups"))
+        dims = iter(_each_once([dim for group in lists for dim in group], self.ndim, "groups"))
         return self._with(self._layout.collapse([[next(dims) for _ in group] for group in lists]))
 
     def broadcast(self, *shape: int | Sequence[int]) -> View:
@@ -94,7 +94,7 @@ class View:
 
     def __getitem__(self, key: Any) -> View:
         """NumPy's basic indexing: integers, slices, `...` and None."""
-        layout, lowest, dim = self._layout, self._lowest, 0
+        layout, lowest, dim = self._layout, 0, 0
         groups: list[list[int]] = []
         for item in _spelled_out(key, self.ndim):
             if item is None:
@@ -110,11 +110,11 @@ class View:
                 raise IndexError(f"index {item} is outside dimension {dim}, of size {size}")
             layout, moved = layout.select(dim, indices)
             lowest, dim = lowest + moved, dim + 1
-        return View(self._buffer, layout.collapse(groups), lowest)
+        return View(self._memory, layout.collapse(groups), lowest)
 
     def check_writable(self, name: str = "out") -> None:
         """Refuse a view that cannot be a kernel's output."""
-        if is_read_only(self._buffer):
+        if is_read_only(self._memory):
             raise ValueError(f"'{name}' is read-only")
         if self._layout.overlaps_itself():
             sizes, strides = self.sizes_and_strides()
@@ -126,7 +126,7 @@ class View:
     def new_empty(self, layout: Layout, dtype: Any = None) -> View:
         """A view of new memory, in the same library and on the same device."""
         name = self.dtype if dtype is None else buffers.dtype_name(dtype)
-        return View(buffers.empty(self._buffer, layout.span, name), layout)
+        return View(buffers.empty(self._memory, layout.span, name), layout)
 
     def _as_argument(self, name: str, rank: int, written: bool) -> Any:
         """For a program's buffer, which has a dimension for each component, or is `memory`."""
@@ -142,16 +142,7 @@ class View:
         )
 
     def _with(self, layout: Layout) -> View:
-        return View(self._buffer, layout, self._lowest)
-
-    def _each_once(self, given: Any, name: str) -> list[int]:
-        listed = _integers(given, name)
-        dims = [dim + self.ndim if dim < 0 else dim for dim in listed]
-        if sorted(dims) != list(range(self.ndim)):
-            raise ValueError(
-                f"'{name}' must name each of the {self.ndim} dimensions once, not {listed}"
-            )
-        return dims
+        return View(self._memory, layout)
 
 
 def as_view(tensor: Any, name: str = "tensor") -> View:
@@ -186,6 +177,18 @@ def interpret_memory(
         raise ValueError(f"'sizes' {list(sizes)} and 'strides' {list(strides)} do not pair up")
     layout = Layout.of(zip(*dim, strict=True) for dim in zip(counts, steps, strict=True))
     return View(buffer, layout, _integers([offset], "offset")[0] - layout.origin)
+
+
+@functools.lru_cache(maxsize=4096)
+def _permuted(layout: Layout, *order: int) -> Layout:
+    return layout.collapse([dim] for dim in _each_once(order, len(layout.sizes), "order"))
+
+
+def _each_once(given: Sequence[int], ndim: int, name: str) -> list[int]:
+    dims = [dim + ndim if dim < 0 else dim for dim in given]
+    if sorted(dims) != list(range(ndim)):
+        raise ValueError(f"'{name}' must name each of the {ndim} dimensions once, not {list(given)}")
+    return dims
 
 
 def _unpacked(args: tuple[Any, ...]) -> Any:

@@ -9,7 +9,7 @@ import torch
 
 from memhammer import kernels
 from memhammer.layout import Layout
-from memhammer.problems.kinds import ConvProblem, GemmProblem, PermuteProblem, Problem
+from memhammer.problems import ConvProblem, GemmProblem, PermuteProblem, Problem
 from memhammer.views import View
 
 _SUMMING = 2**-18  # error that a float32 sum may have, as a share of its terms' magnitudes
@@ -87,7 +87,7 @@ def _reference(
 
 def _dense(view: View) -> torch.Tensor:
     """By PyTorch alone, which has no negative strides."""
-    sizes, strides = zip(*view.layout.components, strict=True)
+    sizes, strides = view.layout.flattened
     forwards: torch.Tensor = view.memory.as_strided(sizes, [abs(stride) for stride in strides])
     if backwards := [dim for dim, stride in enumerate(strides) if stride < 0]:
         forwards = forwards.flip(backwards)
