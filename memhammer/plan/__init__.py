@@ -66,7 +66,7 @@ def make_plan(kernel: Kernel, arch: Arch) -> Plan:
         body = groups.place_waits(body, groups.all_fit_at_once(grouped, threads))
     if arch.product_priority:
         body = rewrite(body, hints.with_priorities)
-    notes = tuple(dict.fromkeys(conversions.notes + pipelines.notes))
+    notes = tuple(dict.fromkeys([*kernel.notes, *conversions.notes, *pipelines.notes]))
     return Plan(kernel, arch, threads, body, registers, tiles, lds_bytes, notes)
 
 
@@ -85,7 +85,8 @@ def _shared_tiles(
         )
         if ring := pipelines.rings.get(tile):
             options = [dataclasses.replace(o, slots=ring[0], index=ring[1]) for o in options]
-        swizzled[tile], padded[tile] = options[0], options[-1]
+        # The chip's own copies slow down where a row straddles two lines of banks.
+        swizzled[tile], padded[tile] = options[0], options[0 if tile in pipelines.direct else -1]
     tight = lds.place(body, swizzled, arch)
     if padded == swizzled:
         return tight

@@ -153,7 +153,8 @@ def _must_follow(stmt: Stmt, product: Product) -> bool:
     target, used = product.nest.buffer, buffers_read(product.nest)
     if isinstance(stmt, Product) and stmt.group:
         sources = {source.value for source in stmt.nest.sources}
-        return target in sources or stmt.nest.buffer in used - {target}
+        reloads = stmt is product and not stmt.a_in_shared  # into registers that it still reads
+        return reloads or target in sources or stmt.nest.buffer in used - {target}
     if isinstance(stmt, Work):
         return stmt.nest.buffer in used or target in buffers_read(stmt.nest)
     if isinstance(stmt, Sync):

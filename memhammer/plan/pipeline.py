@@ -19,11 +19,11 @@ from memhammer.ir.stmt import (
     Body,
     For,
     If,
-    Jump,
     Let,
     Stmt,
     buffers_read,
     buffers_written,
+    leaves,
     rewrite,
     statements,
     substituted,
@@ -99,7 +99,7 @@ class Pipelines:
 
     def _loop(self, loop: For, earlier: list[Stmt]) -> Iterator[Stmt]:
         """Copies that join the loop's first loads are taken out of `earlier`."""
-        if any(isinstance(stmt, Jump) for stmt in statements(loop.body)):
+        if leaves(loop.body):
             fix = "work out the number of iterations before the loop"
             raise loop.site.error(f"a loop with {STAGES} cannot be left early", fix)
         copies = [s for s in loop.body if type(s) is Work and _reads_ahead(s.nest, loop)]

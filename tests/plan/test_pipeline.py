@@ -91,6 +91,15 @@ def test_how_each_chip_runs_ahead(arch, stages, present, absent, barriers):
     assert barriers in (None, loop.count('T.tvm_storage_sync("shared"'))
 
 
+def test_a_product_does_not_reload_its_operand_while_it_runs():
+    text = PAGED_PRODUCT.replace("As[wave * 16 + i, k]", "As[i * 8 + wave, k]")
+    func = parse(text.format(stages=3, first="T.evaluate(0)", auto_copy=1))
+    loop = mh.lower(func, "sm_90a").script().partition("for n in")[2]
+    steps = re.findall(r'"mh_(group_wait", \d|load_matrix|group_product)', loop)
+    assert steps[:2] == ['group_wait", 0', "load_matrix"]
+    assert "group_product" in steps
+
+
 def without(text, pattern):
     changed, count = re.subn(pattern, "T.evaluate(0)", text)
     assert count
