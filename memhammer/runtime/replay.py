@@ -31,6 +31,7 @@ class _Recording:
     device: torch.device
     temporaries: list[tuple[torch.Size, tuple[int, ...], torch.dtype]]
     apart: list[tuple[int, int, int, int]]  # as in `Geometry`, for the given tensors
+    same: list[tuple[int, int]]  # given tensors that had one address, and so cannot be told apart
     # Each with its values, and (position among those, tensor) for the addresses.
     launches: list[tuple[Kernel, Dim3, tuple[Any, ...], list[tuple[int, int]]]]
     result: int | None
@@ -38,6 +39,9 @@ class _Recording:
     def suits(self, addresses: Sequence[int]) -> bool:
         for i, j, low, high in self.apart:
             if low < addresses[j] - addresses[i] < high:
+                return False
+        for i, j in self.same:
+            if addresses[i] != addresses[j]:
                 return False
         return 0 not in addresses
 
@@ -77,13 +81,13 @@ class Replayer:
                     kind += address % _ALIGNMENT, arg.is_neg(), arg.requires_grad
                 else:
                     kind += type(arg), tuple(arg) if type(arg) is list else arg
-            key = tuple(kind)
+            key = (*kind, len(set(addresses)))
             known = self._known.get(key)
         except (RuntimeError, TypeError):  # a tensor without memory, or a value without a hash
             known = _UNREPEATABLE
         if isinstance(known, _Recording) and known.suits(addresses):
             return known.play(given, addresses)
-        if known is _SEEN and len(set(addresses)) == len(addresses):
+        if known is _SEEN:
             return self._watch(key, given, args, options)
         if known is None and all(map(_is_plain, (*args, *options.values()))):
             if len(self._known) >= _MOST_KINDS:
@@ -161,6 +165,7 @@ def _record(
             for i in range(j)
             if i in written or j in written
         ],
+        [(i, j) for i, tensor in enumerate(given) if (j := numbers[tensor.data_ptr()]) != i],
         launches,
         returned,
     )

@@ -87,3 +87,23 @@ def test_a_bundle_that_was_built_without_a_gpu_serves_without_a_compiler(ones, t
     subprocess.run([sys.executable, *command, "-o", bundle], cwd=root, env=hidden, check=True)
     bare = os.environ | {"PATH": "", "MEMHAMMER_CACHE_MB": "0"}
     subprocess.run([sys.executable, "-c", SERVE, bundle], cwd=root, env=bare, check=True)
+
+
+def test_repeated_calls_of_each_kernel_follow_their_new_tensors():
+    def random(*shape):
+        return torch.randn(shape, device="cuda", dtype=torch.float16)
+
+    kernels, kept = mh.kernels, []
+    batch = [torch.tensor(x).int().cuda() for x in ([0, 1], [2000], [range(125)])]
+    for _ in range(4):
+        a, b, q = random(96, 64), random(64, 80), random(1, 4, 64)
+        k, v, out = random(125, 16, 4, 64), random(125, 16, 4, 64), random(1, 4, 64)
+        kept += a, b, q, k, v, out
+        assert torch.equal(kernels.permute(a, (1, 0)), a.T)
+        torch.testing.assert_close(kernels.gemm(a, b), a @ b, atol=0.03, rtol=0)
+        dense = [x.view(1, -1, 4, 64).transpose(1, 2) for x in (q, k, v)]
+        expected = torch.nn.functional.scaled_dot_product_attention(*dense).view_as(q)
+        rest = (batch[0], 1, batch[1], 2000, 0.125, True, (-1, -1), batch[2], 0, None, None, None)
+        kernels.unified_attention(q, k, v, out, *rest)
+        for result in (out, kernels.paged_attention(q, k, v, *batch), kernels.attention(*dense)):
+            torch.testing.assert_close(result.view_as(q), expected, atol=1e-3, rtol=0)
