@@ -2,9 +2,77 @@
 
 from __future__ import annotations
 
-from memhammer.kernels.call import Call
-from memhammer.kernels.prefill import prefill
+import os
+
+from memhammer.kernels import prefill, split
+from memhammer.kernels.call import Call, Config
+from memhammer.schedules import tuned
+from memhammer.schedules.decode import MOST_QUERIES
+
+MOST_SEQUENCES = 60_000  # with a chip's worth of segments on top, they still fit one grid axis
+_VARIABLE = "MEMHAMMER_DECODE"
+_SETTINGS = {"": None, "0": False, "1": True}
+_built: set[tuple[str, Config]] = set()
 
 
 def attend(call: Call, decode: bool | None = None) -> None:
-    prefill(call)
+    """`decode` insists on the decode kernel or forbids it; else the environment may say."""
+    if decode is not None and not isinstance(decode, bool):
+        raise TypeError(f"'decode' must be True, False or None, not {decode!r}")
+    if decode and (reason := obstacle(call)):
+        raise ValueError(f"decode attention does not apply: {reason}")
+    wanted = _setting() if decode is None else decode
+    count, queries = split.sequences(call), _most_queries(call)
+    if wanted is False or not 0 < count <= MOST_SEQUENCES:
+        prefill.prefill(call)
+        return
+    if queries <= MOST_QUERIES:
+        split.launch(call, max(queries, 1))
+    elif call.config.page_size and (wanted or _may_be_mixed(call, count)):
+        prefill.prefill(call, skip=MOST_QUERIES)
+        split.launch(call, MOST_QUERIES, mixed=True)
+    else:
+        prefill.prefill(call)
+    if (call.arch, call.config) not in _built and call.tensors["q"].is_cuda:
+        _build_the_rest(call)
+
+
+def obstacle(call: Call) -> str:
+    """Why the decode kernel is not meant for this whole call, or "" if it is."""
+    if (count := split.sequences(call)) > MOST_SEQUENCES:
+        return f"'seqused_k' has {count} sequences, and the limit is {MOST_SEQUENCES}"
+    if (queries := _most_queries(call)) <= MOST_QUERIES:
+        return ""
+    if call.max_seqlen_q is None:
+        return f"without 'max_seqlen_q', one sequence may have all {queries} queries"
+    return f"'max_seqlen_q' is {call.max_seqlen_q}, and the longest query length is {MOST_QUERIES}"
+
+
+def is_turned_off() -> bool:
+    return _setting() is False
+
+
+def _setting() -> bool | None:
+    text = os.environ.get(_VARIABLE, "")
+    if text not in _SETTINGS:
+        raise ValueError(f"{_VARIABLE} must be 0 or 1, not {text!r}")
+    return _SETTINGS[text]
+
+
+def _most_queries(call: Call) -> int:
+    tokens = call.tensors["q"].shape[0 if call.config.page_size else 2]
+    return tokens if call.max_seqlen_q is None else min(call.max_seqlen_q, tokens)
+
+
+def _may_be_mixed(call: Call, count: int) -> bool:
+    """Whether the tokens leave room for a short sequence. A wrong guess only costs time."""
+    return count > 1 and call.tensors["q"].shape[0] != count * _most_queries(call)
+
+
+def _build_the_rest(call: Call) -> None:
+    """A server's first call builds all that later batches can need, so that none of them stalls."""
+    if call.config.page_size:
+        _, segments, merge = split.programs(call)
+        for program in (prefill._tuned_program(call.arch, call.config, tuned.generation()), segments, merge):
+            _ = program.binary
+    _built.add((call.arch, call.config))

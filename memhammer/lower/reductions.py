@@ -89,6 +89,9 @@ def reduce(context: Context, work: Work, nest: Nest, evaluator: Evaluator) -> No
                 tile.set_part(name, result)
             else:
                 result, old = across_lanes(emitter, op, result, crossing), tile.get(name)
+                if crossing and result.dtype == "int32" and not any(tile.layout.bits):
+                    # Integers steer branches and addresses, which are cheaper in scalar registers.
+                    result = ops.call(intrinsics.UNIFORM, "int32", result)
                 tile.set(name, result if old is neutral else ops.binary(op, old, result))
 
     accumulate(context, nest, layout, add_into)

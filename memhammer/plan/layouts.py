@@ -90,6 +90,10 @@ class Layouts:
             known = [tile for tile in tiles if tile.value in self.tiles]
             if not known or len(known) == len(tiles) or products.find_factors(nest):
                 continue
+            # A shifted or permuted access says nothing about lanes; a later nest may.
+            known = [tile for tile in known if axis_bits(tile, nest.axes)]
+            if not known:
+                continue
             known.sort(key=lambda tile: -_size(tile, nest.axes))
             largest = max(_size(tile, nest.axes) for tile in tiles)
             if _size(known[0], nest.axes) >= (largest if partial else _size_of_all(nest)):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from memhammer.frontend import Nest
+from memhammer.ir import dtypes
 from memhammer.ir.expr import Buffer
 from memhammer.ir.stmt import Alloc, Body, For, Stmt, While, buffers_read, statements
 from memhammer.layout import LaneLayout
@@ -30,7 +31,9 @@ def find_partial_sums(body: Body, layouts: Layouts) -> dict[Buffer, int]:
         if isinstance(nest, Nest) and nest.reduce:
             layout = layouts.iteration(nest)
             in_place = project(layout, nest.target, nest.axes) == layouts.of(nest.buffer)
-            plain = nest.reduce == "add" and in_place and nest not in layouts.tilings
+            # Integers are added up at once, so that they can stay in scalar registers.
+            adds = nest.reduce == "add" and dtypes.is_float(nest.buffer.dtype)
+            plain = adds and in_place and nest not in layouts.tilings
             masks.setdefault(nest.buffer, set()).add(crossing_lanes(nest, layout) if plain else 0)
     found = {tile: mask for tile, (mask, *others) in masks.items() if mask and not others}
     loops = [list(statements([s])) for s in statements(body) if isinstance(s, For | While)]

@@ -1,0 +1,99 @@
+"""Launch decode attention: one pass over the segments, and one that merges them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
+
+import memhammer as mh
+from memhammer.kernels import prefill
+from memhammer.kernels.call import Call, Config
+from memhammer.schedules import decode as schedule
+from memhammer.schedules import tuned
+from memhammer.schedules.decode import MOST_QUERIES, RECORD, TAIL, DecodeTiles
+
+_ANY_COUNT = (1 << 31) - 1
+
+
+@mh.jit
+def _segments(arch: str, config: Config, tiles: DecodeTiles) -> Any:
+    from memhammer.kernels.programs.decode import decode
+
+    return decode(config, tiles)
+
+
+@mh.jit
+def _merge(arch: str, dtype: str, size: int, step: int, dense: bool, lse: bool) -> Any:
+    from memhammer.kernels.programs.segments import merge
+
+    return merge(dtype, size, step, dense, lse)
+
+
+class Programs(NamedTuple):
+    tiles: DecodeTiles
+    segments: Any
+    merge: Any
+
+
+def programs(call: Call) -> Programs:
+    kv_heads = call.tensors["q"].shape[1] // call.config.group
+    return _programs(call.arch, call.config, kv_heads % 2 == 0, tuned.generation())
+
+
+@functools.lru_cache(maxsize=1024)
+def _programs(arch: str, c: Config, even_kv_heads: bool, generation: Hashable) -> Programs:
+    default = schedule.decode_tiles(arch, max(c.size, c.value_size), c.group, even_kv_heads)
+    key = f"{prefill.problem_key(c)} -decode -kv_heads_per_wave {default.heads}"
+    tiles = tuned.tuned(key, arch, default)
+    merge = _merge(arch, c.dtype, c.value_size, c.query_step, not c.page_size, c.lse)
+    return Programs(tiles, _segments(arch, c, tiles), merge)
+
+
+def sequences(call: Call) -> int:
+    return call.tensors["seqused_k" if call.config.page_size else "q"].shape[0]
+
+
+def launch(call: Call, queries: int, mixed: bool = False) -> None:
+    """Attend for sequences of up to `queries` queries, and unless `mixed`, slowly for any others."""
+    config, tensors = call.config, call.tensors
+    tiles, segments, merge = programs(call)
+    device, heads, count = tensors["q"].device, tensors["q"].shape[1], sequences(call)
+    units = _compute_units(call.arch, device)
+    slots, workgroups, shortest, most = schedule.split(
+        tiles, units, heads // config.group, count, _longest(call, tiles)
+    )
+    # PyTorch's allocator gives each stream and each graph its own memory, without a wait.
+    shape = queries, heads, slots, config.value_size + TAIL
+    partials = torch.empty(shape, dtype=torch.float32, device=device)
+    records = torch.empty((count, RECORD), dtype=torch.int32, device=device)
+    limit = queries if mixed else _ANY_COUNT
+    segments(limit, workgroups, shortest, most, *call.arguments, partials, records)
+    if most > 1:
+        merge(partials, records, tensors["out"], *((tensors["lse"],) if config.lse else ()))
+
+
+@functools.cache
+def _compute_units(arch: str, device: torch.device) -> int:
+    if device.type == "cpu":
+        return schedule.simulated_compute_units(arch)
+    return int(torch.cuda.get_device_properties(device).multi_processor_count)
+
+
+def _longest(call: Call, tiles: DecodeTiles) -> int:
+    """The most keys that a sequence is likely to read, now or in any replay of this launch."""
+    config, tensors = call.config, call.tensors
+    if config.page_size:
+        longest = tensors["block_table"].shape[1] * config.page_size
+    else:
+        longest = tensors["k"].shape[2]
+    if call.window:
+        longest = min(longest, call.window + MOST_QUERIES + tiles.stride)
+    # The caller's figure is heeded only where it saves the merge.
+    said = call.max_seqlen_k
+    if said is not None and said <= tiles.shortest < longest:
+        if not (tensors["q"].is_cuda and torch.cuda.is_current_stream_capturing()):
+            return said
+    return longest

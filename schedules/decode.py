@@ -1,0 +1,142 @@
+"""Decode attention's tile sizes, and the one rule that sizes its launch and its workspace."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from memhammer.arch import lookup
+
+MOST_QUERIES = 8  # in a sequence that counts as a decode
+TAIL = 8  # floats after a segment's output: its log-sum-exp, and padding that keeps rows aligned
+RECORD = 4  # integers that tell the merge about one sequence
+
+
+@dataclass(frozen=True)
+class DecodeTiles:
+    """A workgroup's waves share out the keys, then bands of rows, then slices of the output."""
+
+    waves: int = 4
+    rows: int = 16  # for each wave; a row is one token of one query head
+    keys: int = 16  # for each wave, in each step
+    stages: int = 2
+    heads: int = 1  # adjacent kv heads that each wave takes
+    bands: int = 1
+    slices: int = 1
+    shared_keys: bool = False  # K and V pass through shared memory, not straight to registers
+    shared_queries: bool = False
+    dot_keys: int = 0  # `keys` for sequences of one query, which then use dot products
+    resident: int = 2  # workgroups that keep one compute unit busy
+    shortest: int = 128  # keys in a segment
+
+    @property
+    def ways(self) -> int:
+        """Waves, or sets of waves, that see different keys."""
+        return self.waves // (self.bands * self.slices)
+
+    @property
+    def block(self) -> int:
+        """A workgroup's rows."""
+        return self.bands * self.rows
+
+    @property
+    def stride(self) -> int:
+        """Segments start at multiples of this many keys."""
+        return max(self.ways * self.keys, self.waves * self.dot_keys)
+
+    def for_dots(self, group: int) -> DecodeTiles:
+        """The tiles for a single query: no row is padding, and every wave has its own keys."""
+        return DecodeTiles(self.waves, group, self.dot_keys, min(self.stages, 2), self.heads)
+
+    def candidates(self, arch: str) -> Iterator[DecodeTiles]:
+        """Variations for the tuner."""
+        residents = (self.resident, self.resident * 2, max(self.resident // 2, 1))
+        for shared, keys, stages, resident in itertools.product(
+            (self.shared_keys, not self.shared_keys), (self.keys, self.keys * 2), (2, 3), residents
+        ):
+            if shared or (stages == 2 and self.slices == self.bands == 1):
+                yield replace(self, shared_keys=shared, keys=keys, stages=stages, resident=resident)
+
+
+_DIRECT, _SHARED = DecodeTiles(), DecodeTiles(shared_keys=True)
+_WIDE = replace(_SHARED, slices=4, shared_queries=True)
+_CDNA = (
+    replace(_DIRECT, heads=2, dot_keys=16, shortest=512),
+    replace(_DIRECT, dot_keys=16, shortest=512),
+    replace(_SHARED, slices=2, dot_keys=8, shortest=256),
+    replace(_WIDE, dot_keys=4),
+)
+_RDNA3 = (
+    replace(_SHARED, heads=2, shared_queries=True, dot_keys=8),
+    replace(_SHARED, shared_queries=True, dot_keys=8),
+    replace(_WIDE, dot_keys=4),
+    replace(_WIDE, stages=1, dot_keys=2),
+)
+_RDNA4 = (replace(_DIRECT, heads=2, dot_keys=8), replace(_DIRECT, dot_keys=8), *_RDNA3[2:])
+_AMPERE = (replace(_DIRECT, keys=32), _DIRECT, replace(_SHARED, slices=2), _WIDE)
+_HOPPER = (
+    replace(_DIRECT, keys=32),
+    _DIRECT,
+    replace(_SHARED, stages=3, resident=1),
+    replace(_WIDE, slices=2, stages=3, resident=1, shortest=64),
+)
+_HEAD_SIZES = (64, 128, 256, 512)
+# For each family, the tiles for heads up to those sizes, and the compute units of a simulated chip.
+_FAMILIES = {
+    "cdna2": (_CDNA, 104),
+    "cdna3": (_CDNA, 304),
+    "cdna4": (_CDNA, 256),
+    "rdna3": (_RDNA3, 40),
+    "rdna4": (_RDNA4, 64),
+    "ampere": (_AMPERE, 108),
+    "hopper": (_HOPPER, 132),
+    "hopper_wgmma": (_HOPPER, 132),
+}
+_MOST_DOT_ROWS = 2
+
+
+def decode_tiles(arch: str, head_size: int, group: int, even_kv_heads: bool) -> DecodeTiles:
+    chip = lookup(arch)
+    tiles = _FAMILIES[chip.family][0][bisect.bisect_left(_HEAD_SIZES, head_size)]
+    fewest_rows = min(instruction.size("n") for instruction in chip.matrix)
+    rows = fewest_rows if group * MOST_QUERIES <= fewest_rows else tiles.rows
+    bands = 1
+    while bands * rows < group and bands < tiles.ways:  # so that a group reads its keys once
+        bands *= 2
+    return replace(
+        tiles,
+        rows=rows,
+        bands=bands,
+        shared_keys=tiles.shared_keys or bands > 1,
+        heads=tiles.heads if even_kv_heads else 1,
+        dot_keys=tiles.dot_keys if group <= _MOST_DOT_ROWS else 0,
+    )
+
+
+def simulated_compute_units(arch: str) -> int:
+    return _FAMILIES[lookup(arch).family][1]
+
+
+class Split(NamedTuple):
+    """How far a batch may be cut. Where the cuts fall is decided on the device."""
+
+    slots: int  # segments that the workspace holds
+    workgroups: int  # for each set of kv heads and block of rows
+    shortest: int  # strides in a segment
+    most: int  # segments in a sequence; if it is 1, nothing is merged
+
+
+def split(
+    tiles: DecodeTiles, compute_units: int, kv_heads: int, sequences: int, longest: int
+) -> Split:
+    """Enough segments to fill the chip, for sequences of up to `longest` keys.
+
+    Longer ones are still served rightly, in as many segments as these would have.
+    """
+    slots = max(compute_units * tiles.resident * tiles.heads // kv_heads, 1)
+    shortest = -(-tiles.shortest // tiles.stride)
+    most = max(min(-(-longest // tiles.stride) // shortest, slots), 1)
+    return Split(slots, min(sequences * most, sequences + slots - 1), shortest, most)
