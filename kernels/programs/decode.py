@@ -144,7 +144,8 @@ def _attend(p: Operands, partials: Any, tiles: DecodeTiles, matrix: bool) -> Any
         factor = p.normalizer(top, total, s.head(h, r), s.leads)
         lse = p.log_sum_exp(top, total, s.head(h, r), s.leads)
         for d in range(ROW):
-            result[d] = _over(WAYS, add, lambda way: sums[way, h, i, d] * weight(way)) * factor
+            part = T.meta_var(lambda way: sums[way, h, i, d % VALUES] * weight(way))
+            result[d] = _over(WAYS, add, part) * factor
         if s.alone:
             for d in range(config.value_size):
                 p.O[s.row(h, r, d)] = T.cast(result[d], dtype)
@@ -159,7 +160,7 @@ def _attend(p: Operands, partials: Any, tiles: DecodeTiles, matrix: bool) -> Any
     def attend(s, first):
         tops = _tile("shared", "float32", WAYS, HEADS, BLOCK)
         totals = _tile("shared", "float32", WAYS, HEADS, BLOCK)
-        sums = _tile("shared", "float32", WAYS, HEADS, BLOCK, ROW)
+        sums = _tile("shared", "float32", WAYS, HEADS, BLOCK, VALUES)
         for wave in T.thread_binding(WAVES, thread="threadIdx.y"):
             stream(s, first, wave, tops, totals, sums)
         # The waves take turns at the rows that are not padding, and join what each way found.

@@ -7,7 +7,7 @@ from memhammer.backend.llvm import Generator
 
 _NO, _YES = Value("i1", "false"), Value("i1", "true")
 _QUAD_PERMUTES = {1: 0xB1, 2: 0x4E}  # DPP controls that swap lanes 1 and 2 apart
-_ROW_ROTATE, _ROW_XMASK = 0x120, 0x160
+_REVERSE_FOURS, _REVERSE_EIGHTS, _ROW_ROTATE, _ROW_XMASK = 0x1B, 0x141, 0x120, 0x160
 
 
 class AmdLanes(Generator):
@@ -15,16 +15,16 @@ class AmdLanes(Generator):
         return self.call("i32", "llvm.amdgcn.ds.bpermute", self.make("i32", f"shl {lane}, 2"), word)
 
     def swap(self, word: Value, mask: int) -> Value:
-        """The cheapest way to read lane ^ mask: as part of an arithmetic instruction, if possible."""
+        """The cheapest way to read lane ^ mask: within an arithmetic instruction, if possible."""
         control = _QUAD_PERMUTES.get(mask)
         if mask in (4, 8) and "row_xmask" in self.arch.features:
             control = _ROW_XMASK + mask
         elif mask == 8:
             control = _ROW_ROTATE + 8
+        elif mask == 4:  # lane ^ 3 ^ 7
+            word, control = self._dpp(word, _REVERSE_FOURS), _REVERSE_EIGHTS
         if control:
-            return self.call(
-                "i32", "llvm.amdgcn.update.dpp", i32(0), word, i32(control), i32(15), i32(15), _YES
-            )
+            return self._dpp(word, control)
         if mask == 16 and "permlanex16" in self.arch.features:
             same = i32(0x76543210), i32(0xFEDCBA98 - (1 << 32))
             return self.call(
@@ -35,3 +35,7 @@ class AmdLanes(Generator):
         low = self.call("i32", "llvm.amdgcn.mbcnt.lo", i32(-1), i32(0))
         lane = self.call("i32", "llvm.amdgcn.mbcnt.hi", i32(-1), low)
         return self.permute(word, self.make("i32", f"xor {lane}, {mask}"))
+
+    def _dpp(self, word: Value, control: int) -> Value:
+        everywhere = i32(15), i32(15), _YES
+        return self.call("i32", "llvm.amdgcn.update.dpp", i32(0), word, i32(control), *everywhere)

@@ -11,13 +11,15 @@ from dataclasses import dataclass, field
 
 from memhammer.arch import Arch, Fragment
 from memhammer.frontend import Nest
-from memhammer.ir import ops
+from memhammer.ir import dtypes, ops
 from memhammer.ir.expr import Buffer, Expr, terms
 from memhammer.ir.rewrite import loads
 from memhammer.layout import Bit, LaneLayout
 from memhammer.plan import products, vectors
 from memhammer.plan.products import Factors, Feed
 from memhammer.plan.steps import Tiling
+
+_LINE_BYTES = 128  # of global memory that neighbouring lanes should cover together
 
 
 def axis_bits(access: Expr, axes: Sequence[Expr]) -> dict[Bit, Bit]:
@@ -155,17 +157,35 @@ class Layouts:
 
     def seed(self) -> bool:
         """Choose a layout for the hottest nest that still has a tile without one."""
-        for nest in self._hottest_first():
+        # Between equals, a reduction has more to lose than the copy that feeds it.
+        for nest in sorted(self.nests, key=lambda n: (-self.nests[n], -n.points, not n.reduce)):
             if fresh := [tile for tile in nest.tiles() if tile.value not in self.tiles]:
                 if layout := _outer_product(nest, self.lane_bits):
                     return self._give(nest, layout, nest.tiles())
-                tile = max(fresh, key=lambda access: _size(access, nest.axes)).value
-                self.tiles[tile] = self._coalesced(tile)
+                access = max(fresh, key=lambda tile: _size(tile, nest.axes))
+                self.tiles[access.value] = self._seeded(nest, access)
                 return True
         return False
 
-    def _coalesced(self, tile: Buffer) -> LaneLayout:
-        """Lanes along the tile's hottest access to memory, each with a whole vector."""
+    def _seeded(self, nest: Nest, access: Expr) -> LaneLayout:
+        """The first lanes cover a line of memory. The others keep to the nest's known tiles, or
+        else off the axes that it reduces, since each lane bit there costs a step."""
+        order, line = self._coalescing(access.value)
+        head, tail = order[:line], order[line:]
+        axes = {bit: nest.axes[axis] for bit, (axis, _) in axis_bits(access, nest.axes).items()}
+        known = [tile for tile in nest.tiles() if tile.value in self.tiles]
+        given = project(self._merged(nest, known), access, nest.axes).bits
+        if any(given) and not any(given[:line]):
+            taken = {axes[bit] for bit in given if bit}
+            free = iter([bit for bit in order if axes.get(bit) not in taken])
+            return LaneLayout(tuple(bit or next(free, None) for bit in given))
+        if head and axes.get(head[0]) in nest.reduced_axes:
+            tail.sort(key=lambda bit: axes.get(bit) in nest.reduced_axes or _is_padded(access, bit))
+        return _lanes_on(head + tail, self.lane_bits)
+
+    def _coalescing(self, tile: Buffer) -> tuple[list[Bit], int]:
+        """The tile's bits in the order of its hottest access to memory, but for those of one
+        vector, and how many of them make a line."""
         found = []
         for nest in self._hottest_first():
             for access in nest.tiles():
@@ -175,7 +195,7 @@ class Layouts:
             order = [
                 (d, b) for d, n in enumerate(tile.extents) for b in range((n - 1).bit_length())
             ]
-            return _lanes_on(sorted(order, key=lambda bit: (-bit[0], bit[1])), self.lane_bits)
+            return sorted(order, key=lambda bit: (-bit[0], bit[1])), self.lane_bits
         *_, nest, access, memory = min(found)
         inner = {memory.value: len(memory.args) - 1}
         axes = [axis for axis in reversed(nest.axes) if axis in access.vars]
@@ -186,7 +206,14 @@ class Layouts:
         padded = [(d, b) for d, b in order if 2 << b > products.alignment(nest.axes[d])]
         order = [bit for bit in order if bit not in padded] + padded
         skipped = max(min(width.bit_length() - 1, len(order) - self.lane_bits), 0)
-        return project(_lanes_on(order[skipped:], self.lane_bits), access, nest.axes)
+        in_tile = {axis: bit for bit, axis in axis_bits(access, nest.axes).items()}
+        line = (_LINE_BYTES // dtypes.size(memory.dtype)).bit_length() - 1 - skipped
+        return [in_tile[bit] for bit in order[skipped:] if bit in in_tile], line
+
+
+def _is_padded(access: Expr, bit: Bit) -> bool:
+    """Whether lanes on this bit would reach past the tile's edge."""
+    return bool(access.value.extents[bit[0]] % (2 << bit[1]))
 
 
 def _size_of_all(nest: Nest) -> int:
