@@ -20,7 +20,9 @@ class Verdict(NamedTuple):
 def decode_attention(*args: Any, **kwargs: Any) -> None:
     """`unified_attention` by the decode kernel alone, or a ValueError that says why it can't be."""
     if (choice := kwargs.pop("decode", True)) not in (True, None):
-        raise ValueError(f"'decode' is {choice!r}; to do without this kernel, call unified_attention")
+        raise ValueError(
+            f"'decode' is {choice!r}; to do without this kernel, call unified_attention"
+        )
     unified.unified_attention(*args, **kwargs, decode=True)
 
 

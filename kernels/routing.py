@@ -73,6 +73,10 @@ def _build_the_rest(call: Call) -> None:
     """A server's first call builds all that later batches can need, so that none of them stalls."""
     if call.config.page_size:
         _, segments, merge = split.programs(call)
-        for program in (prefill._tuned_program(call.arch, call.config, tuned.generation()), segments, merge):
+        for program in (
+            prefill._tuned_program(call.arch, call.config, tuned.generation()),
+            segments,
+            merge,
+        ):
             _ = program.binary
     _built.add((call.arch, call.config))

@@ -64,18 +64,18 @@ class DecodeTiles:
 _DIRECT, _SHARED = DecodeTiles(), DecodeTiles(shared_keys=True)
 _WIDE = replace(_SHARED, slices=4, shared_queries=True)
 _CDNA = (
-    replace(_DIRECT, heads=2, dot_keys=16, shortest=512),
-    replace(_DIRECT, dot_keys=16, shortest=512),
-    replace(_SHARED, slices=2, dot_keys=8, shortest=256),
-    replace(_WIDE, dot_keys=4),
+    replace(_DIRECT, heads=2, dot_keys=32, shortest=512),
+    replace(_DIRECT, dot_keys=32, shortest=512),
+    replace(_SHARED, slices=2, dot_keys=16, shortest=256),
+    replace(_WIDE, dot_keys=8),
 )
 _RDNA3 = (
-    replace(_SHARED, heads=2, shared_queries=True, dot_keys=8),
-    replace(_SHARED, shared_queries=True, dot_keys=8),
-    replace(_WIDE, dot_keys=4),
-    replace(_WIDE, stages=1, dot_keys=2),
+    replace(_SHARED, heads=2, shared_queries=True, dot_keys=16),
+    replace(_SHARED, shared_queries=True, dot_keys=16),
+    replace(_WIDE, dot_keys=8),
+    replace(_WIDE, stages=1, dot_keys=4),
 )
-_RDNA4 = (replace(_DIRECT, heads=2, dot_keys=8), replace(_DIRECT, dot_keys=8), *_RDNA3[2:])
+_RDNA4 = (replace(_DIRECT, heads=2, dot_keys=16), replace(_DIRECT, dot_keys=16), *_RDNA3[2:])
 _AMPERE = (replace(_DIRECT, keys=32), _DIRECT, replace(_SHARED, slices=2), _WIDE)
 _HOPPER = (
     replace(_DIRECT, keys=32),

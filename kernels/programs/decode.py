@@ -178,7 +178,9 @@ def decode(config: Config, tiles: DecodeTiles) -> Any:
     GROUP, STRIDE, BLOCK = config.group, tiles.stride, tiles.block
 
     @T.prim_func(s_tir=True)
-    def decode_attention(most_queries: T.int32, workgroups: T.int32, shortest: T.int32, most: T.int32):
+    def decode_attention(
+        most_queries: T.int32, workgroups: T.int32, shortest: T.int32, most: T.int32
+    ):
         p = T.meta_var(Operands(config))
         partials, records, slots, depth = T.meta_var(
             workspace(p.heads, p.sequences, config.value_size)

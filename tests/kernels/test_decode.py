@@ -51,7 +51,9 @@ def test_mixed_query_lengths_in_several_segments(arch):
 def test_random_shapes_layouts_and_options(seed):
     rng, archs = random.Random(seed), (*ARCHS, "gfx1201", "gfx950", "sm_80")
     queries = [rng.choice([1, 1, rng.randint(0, 8)]) for _ in range(3)]
-    lengths = [(n, n + rng.randrange(most)) for n, most in zip(queries, (9, 1300, 200), strict=True)]
+    lengths = [
+        (n, n + rng.randrange(most)) for n, most in zip(queries, (9, 1300, 200), strict=True)
+    ]
     batch = replace(random_batch(seed), lengths=((1, 3), *lengths))
     run(batch.build(), archs[seed % len(archs)], entry=kernels.decode_attention)
 
