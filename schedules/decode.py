@@ -138,5 +138,5 @@ def split(
     """
     slots = max(compute_units * tiles.resident * tiles.heads // kv_heads, 1)
     shortest = -(-tiles.shortest // tiles.stride)
-    most = max(min(-(-longest // tiles.stride) // shortest, slots), 1)
+    most = max(min(longest // (shortest * tiles.stride), slots), 1)
     return Split(slots, min(sequences * most, sequences + slots - 1), shortest, most)

@@ -197,7 +197,7 @@ def decode(config: Config, tiles: DecodeTiles) -> Any:
             past = p.past(seq)
             begin = p.begin(past)
             end = p.end(past + queries - 1, p.length(seq))
-            length = strides(seq)
+            length = T.max(T.ceildiv(end, STRIDE) - begin // STRIDE, 0)
             segments = count
             index = T.max(bz - first, 0)
             if bx == 0 and by == 0 and index == 0:

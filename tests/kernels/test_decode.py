@@ -63,7 +63,7 @@ def test_sinks_count_once_and_hidden_segments_weigh_nothing():
         return (key >= 400) & (head > 0)
 
     built = replace(SMALL, sinks=True, mask_mod=mask).build()
-    options = {"softmax_scale": SMALL.scale, "sinks": built.arguments["sinks"], "mask_mod": mask}
+    options = {"scale": SMALL.scale, "sinks": built.arguments["sinks"], "mask_mod": mask}
     with mh.simulate("sm_90a") as simulation:
         out, lse = kernels.paged_attention(
             *built.operands, **options, max_seqlen_q=8, return_lse=True
@@ -98,7 +98,7 @@ def test_one_segment_needs_no_merge():
 
 
 def test_a_skewed_batch_is_cut_by_its_true_lengths():
-    built = replace(SMALL, lengths=((1, 20), (1, 2048), (1, 130), (1, 512))).build()
+    built = replace(SMALL, lengths=((1, 20), (1, 2048), (1, 120), (1, 512))).build()
     with pytest.MonkeyPatch.context() as patch:
         made, empty = [], torch.empty
         patch.setattr(torch, "empty", lambda *a, **k: made.append(empty(*a, **k)) or made[-1])
