@@ -7,6 +7,8 @@ only allocate the same temporaries and launch the same kernels at the new addres
 from __future__ import annotations
 
 import enum
+import itertools
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,22 +21,26 @@ from memhammer.runtime.image import Dim3
 from memhammer.runtime.program import EXECUTOR, WATCHED, Program
 
 TENSOR_CLASSES = {torch.Tensor, torch.nn.Parameter}
-_ALIGNMENT = 16  # a call may depend on its addresses only modulo this
-_MOST_KINDS = 1024
-_SEEN, _UNREPEATABLE = "seen", "unrepeatable"
+_ALIGNMENT = 16  # of every tensor in a replayed call, and all that its programs may need
+_SPACING = 512  # between temporaries, as PyTorch's allocator would leave
+_MOST_KEYS, _MOST_LAYOUTS = 1024, 8
+# What torch.compile guards its graphs with. It compares class, type, device, shape, strides and
+# flags in one call, where reading them from Python would take longer than the launches.
+_Guard: Any = torch._C._dynamo.guards.TensorGuards
 
 
 @dataclass(frozen=True)
 class _Recording:
-    """Tensors are numbered: first those given, then the temporaries."""
+    """Tensors are numbered: those given, then any new result, then the temporaries."""
 
     device: torch.device
-    temporaries: list[tuple[torch.Size, tuple[int, ...], torch.dtype]]
     apart: list[tuple[int, int, int, int]]  # as in `Geometry`, for the given tensors
     same: list[tuple[int, int]]  # given tensors that had one address, and so cannot be told apart
+    result: int | None
+    new_result: tuple[tuple[int, ...], tuple[int, ...], torch.dtype] | None
+    offsets: list[int]  # of each temporary in one allocation, and of its end
     # Each with its values, and (position among those, tensor) for the addresses.
     launches: list[tuple[Kernel, Dim3, tuple[Any, ...], list[tuple[int, int]]]]
-    result: int | None
 
     def suits(self, addresses: Sequence[int]) -> bool:
         for i, j, low, high in self.apart:
@@ -43,18 +49,31 @@ class _Recording:
         for i, j in self.same:
             if addresses[i] != addresses[j]:
                 return False
-        return 0 not in addresses
+        return _are_aligned(addresses)
 
     def play(self, held: list[torch.Tensor], addresses: list[int]) -> torch.Tensor | None:
-        for shape, strides, dtype in self.temporaries:
+        if self.new_result:
+            shape, strides, dtype = self.new_result
             held.append(torch.empty_strided(shape, strides, dtype=dtype, device=self.device))
             addresses.append(held[-1].data_ptr())
+        if self.offsets[-1]:
+            held.append(torch.empty(self.offsets[-1], dtype=torch.uint8, device=self.device))
+            addresses += map(held[-1].data_ptr().__add__, self.offsets)
         for kernel, grid, recorded, places in self.launches:
             values = [*recorded]
             for position, tensor in places:
                 values[position] = addresses[tensor]
             kernel.launch(grid, values)
         return None if self.result is None else held[self.result]
+
+
+@dataclass
+class _Kind:
+    """Calls whose tensors differ only in their addresses."""
+
+    matches: Callable[..., bool]
+    watched: bool = False
+    recording: _Recording | None = None
 
 
 class Replayer:
@@ -66,37 +85,39 @@ class Replayer:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
-        self._known: dict[Hashable, _Recording | str] = {}
+        self._kinds: dict[Hashable, list[_Kind]] = {}
 
     def __call__(self, setting: Hashable, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
         if EXECUTOR.get() or WATCHED.get() is not None:
             return self._function(*args, **options)
-        kind, given, addresses = [setting, *options], [], []
+        every = (*args, *options.values())
+        given = [arg for arg in every if type(arg) in TENSOR_CLASSES]
+        others = [arg for arg in every if type(arg) not in TENSOR_CLASSES]
         try:
-            for arg in (*args, *options.values()):
-                if type(arg) in TENSOR_CLASSES:
-                    given.append(arg)
-                    addresses.append(address := arg.data_ptr())
-                    kind += arg.dtype, arg.shape, arg.stride(), arg.get_device()
-                    kind += address % _ALIGNMENT, arg.is_neg(), arg.requires_grad
-                else:
-                    kind += type(arg), tuple(arg) if type(arg) is list else arg
-            key = (*kind, len(set(addresses)))
-            known = self._known.get(key)
-        except (RuntimeError, TypeError):  # a tensor without memory, or a value without a hash
-            known = _UNREPEATABLE
-        if isinstance(known, _Recording) and known.suits(addresses):
-            return known.play(given, addresses)
-        if known is _SEEN:
-            return self._watch(key, given, args, options)
-        if known is None and all(map(_is_plain, (*args, *options.values()))):
-            if len(self._known) >= _MOST_KINDS:
-                self._known.clear()
-            self._known[key] = _SEEN
-        return self._function(*args, **options)
+            key = (setting, given[0].shape, *options, *map(type, every), *others)
+            kinds = self._kinds.get(key, [])
+            addresses = [tensor.data_ptr() for tensor in given]
+        except (IndexError, RuntimeError, TypeError):  # no tensor, no memory, or no hash
+            key = None
+        if key is None:
+            return self._function(*args, **options)
+        for kind in kinds:
+            if kind.matches(*given):
+                if kind.recording and kind.recording.suits(addresses):
+                    return kind.recording.play(given, addresses)
+                if not kind.watched and _are_aligned(addresses):
+                    return self._watch(kind, given, args, options)
+                return self._function(*args, **options)
+        result = self._function(*args, **options)
+        if given[0].is_cuda and all(map(_is_plain, others)):
+            if len(self._kinds) >= _MOST_KEYS:
+                self._kinds.clear()
+            guard = _Guard(*given, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+            self._kinds[key] = [_Kind(guard.check), *kinds][:_MOST_LAYOUTS]
+        return result
 
     def _watch(
-        self, key: Hashable, given: list[Any], args: Sequence[Any], options: Mapping[str, Any]
+        self, kind: _Kind, given: list[Any], args: Sequence[Any], options: Mapping[str, Any]
     ) -> Any:
         calls: list[tuple[Program, Sequence[Any]]] = []
         token = WATCHED.set(calls)
@@ -104,15 +125,18 @@ class Replayer:
             result = self._function(*args, **options)
         finally:
             WATCHED.reset(token)
-        self._known[key] = _record(given, calls, result) or _UNREPEATABLE
+        kind.watched, kind.recording = True, _record(given, calls, result)
         return result
 
 
+def _are_aligned(addresses: Sequence[int]) -> bool:
+    return math.gcd(_ALIGNMENT, *addresses) == _ALIGNMENT and 0 not in addresses
+
+
 def _is_plain(value: Any) -> bool:
-    if isinstance(value, tuple | list):
+    if isinstance(value, tuple):
         return all(type(part) is int for part in value)
-    plain = (int, float, str, enum.Enum, torch.dtype)
-    return value is None or type(value) in TENSOR_CLASSES or isinstance(value, plain)
+    return value is None or isinstance(value, int | float | str | enum.Enum | torch.dtype)
 
 
 def _extent(tensor: torch.Tensor) -> int:
@@ -147,25 +171,24 @@ def _record(
                 return None
             places.append((position, number))
             written |= {number} if param.written else set()
-        launches.append((*launch, places))
+        launches.append((launch, places))
     returned = numbers.get(result.data_ptr()) if type(result) in TENSOR_CLASSES else None
     if result is not None:
         if returned is None or result.requires_grad or _extent(result) != _extent(held[returned]):
             return None
         if returned < len(given) and result is not given[returned]:
             return None
-        held[returned] = result
-    extents = list(map(_extent, given))
+    extents = list(map(_extent, held))
+    temporaries = [n for n in range(len(given), len(held)) if n != returned]
+    is_new = returned is not None and returned >= len(given)
+    order = [n for n in range(len(held)) if n not in temporaries] + temporaries
+    pairs = itertools.combinations(range(len(given)), 2)
     return _Recording(
         held[0].device,
-        [(tensor.shape, tensor.stride(), tensor.dtype) for tensor in held[len(given) :]],
-        [
-            (i, j, -extents[j], extents[i])
-            for j in range(len(given))
-            for i in range(j)
-            if i in written or j in written
-        ],
+        [(i, j, -extents[j], extents[i]) for i, j in pairs if i in written or j in written],
         [(i, j) for i, tensor in enumerate(given) if (j := numbers[tensor.data_ptr()]) != i],
-        launches,
-        returned,
+        None if returned is None else order.index(returned),
+        (tuple(result.shape), result.stride(), result.dtype) if is_new else None,
+        [0, *itertools.accumulate(-(-extents[n] // _SPACING) * _SPACING for n in temporaries)],
+        [(*launch, [(at, order.index(n)) for at, n in places]) for launch, places in launches],
     )

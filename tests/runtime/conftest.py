@@ -16,6 +16,7 @@ def hip_library(tmp_path_factory):
     """Loaded from a folder that no search path names, as PyTorch's own copy is."""
     if torch.version.hip or not shutil.which("cc"):
         pytest.skip("the stand-in for HIP needs a C compiler, and no real HIP beside it")
+    pytest.importorskip("elftools")
     path = tmp_path_factory.mktemp("rocm lib") / "libamdhip64.so.7"
     source = Path(__file__).with_name("hip_stand_in.c")
     subprocess.run(["cc", "-shared", "-fPIC", "-Wall", "-Werror", source, "-o", path], check=True)

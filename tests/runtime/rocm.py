@@ -7,9 +7,7 @@ import struct
 from ctypes import POINTER, c_int, c_size_t, c_uint, c_void_p
 from types import SimpleNamespace
 
-import msgpack
 import torch
-from elftools.elf.elffile import ELFFile
 
 CHIPS = ("gfx942:sramecc+:xnack-", "gfx1151")
 HOOK = ctypes.CFUNCTYPE(
@@ -38,6 +36,9 @@ def on_gpu(tensor, number=0):
 @functools.cache
 def metadata(binary):
     """What the code object says of its kernel."""
+    import msgpack
+    from elftools.elf.elffile import ELFFile
+
     note = ELFFile(io.BytesIO(binary)).get_section_by_name(".note").data()
     name_size, size = struct.unpack_from("<II", note)
     (kernel,) = msgpack.unpackb(note[12 + -(-name_size // 4) * 4 :][:size])["amdhsa.kernels"]

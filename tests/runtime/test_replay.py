@@ -11,11 +11,12 @@ from tests.runtime.rocm import OnGpu, on_gpu
 
 @pytest.fixture
 def gpu_tensors(rocm, monkeypatch):
-    make = torch.empty_strided
+    def pretending(make):
+        return lambda *layout, device=None, **options: on_gpu(make(*layout, **options))
+
     monkeypatch.setattr(replay, "TENSOR_CLASSES", {OnGpu})
-    monkeypatch.setattr(
-        torch, "empty_strided", lambda *layout, dtype, device: on_gpu(make(*layout, dtype=dtype))
-    )
+    for name in ("empty", "empty_strided"):
+        monkeypatch.setattr(torch, name, pretending(getattr(torch, name)))
 
 
 def new(rows=3):
@@ -71,6 +72,8 @@ def test_any_other_call_runs_the_function(rocm, gpu_tensors):
         assert twice.runs == count
     replayer("another setting", (x, 1.5, out), {})
     assert twice.runs == 8
+    with pytest.raises(ValueError, match="negated"):
+        replayer(None, (on_gpu(torch._neg_view(x)), 1.5, out), {})
 
 
 @pytest.mark.parametrize(
