@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator
 
+from memhammer.frontend.checks import check_header, is_known_at_launch
 from memhammer.frontend.kernel import Kernel, Phase
 from memhammer.ir import ops
 from memhammer.ir.expr import Expr, const, var
@@ -29,6 +30,7 @@ UNIT_AXES = ("threadIdx.x", "threadIdx.y", "threadIdx.z")
 
 
 def find_grid(function: Function) -> Kernel:
+    check_header(function)
     grid: dict[str, tuple[Expr, Expr]] = {}
     body = _lift_grid(function.body, grid)
     if any(isinstance(s, Alloc) and s.buffer.scope.startswith("wmma") for s in statements(body)):
@@ -69,6 +71,9 @@ def _lift_grid(body: Body, grid: dict[str, tuple[Expr, Expr]]) -> Body:
     if last.extent.buffers or any(isinstance(s, Let) and s.var in last.extent.vars for s in before):
         fix = "launch enough workgroups for the worst case, and let the others return"
         raise last.site.error(f"the extent of {last.thread} is read from memory", fix)
+    if not is_known_at_launch(last.extent):
+        cause = f"the extent of {last.thread} is not made of whole numbers"
+        raise last.site.error(cause, "pass it in as a parameter")
     if any(index in last.extent.vars for index, _ in grid.values()):
         cause = f"the extent of {last.thread} depends on another blockIdx"
         raise last.site.error(cause, "use the largest extent and a guard")

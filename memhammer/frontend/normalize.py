@@ -7,6 +7,7 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
+from memhammer.frontend.checks import check_tile_sizes
 from memhammer.frontend.dependence import as_reduction
 from memhammer.frontend.kernel import Kernel, Nest
 from memhammer.ir import dtypes, ops
@@ -29,6 +30,7 @@ def normalize(body: Body, kernel: Kernel) -> Body:
         else:
             yield from stmt.body if stmt.condition is ops.TRUE else stmt.otherwise
 
+    check_tile_sizes(body)
     return rewrite(body, change)
 
 

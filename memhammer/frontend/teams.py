@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from memhammer.frontend.checks import check_workgroups
 from memhammer.frontend.dependence import shared_elements
 from memhammer.frontend.footprints import Footprint, footprints
 from memhammer.frontend.kernel import Kernel, Nest, Phase, Team
@@ -41,7 +42,7 @@ class _Clash:
 
 
 def assign_teams(kernel: Kernel) -> Kernel:
-    _check_workgroups(kernel)
+    check_workgroups(kernel)
     while True:
         teams = _Teams(kernel)
         body = teams.visit(kernel.body)
@@ -237,20 +238,3 @@ def _with_common_tail_outside(phase: Phase, buffer: Buffer, kernel: Kernel) -> B
         return None
     made = [stmt for stmt in head if isinstance(stmt, Alloc) and not stmt.buffer.in_registers]
     return (*made, dataclasses.replace(phase, body=tuple(s for s in head if s not in made)), *tail)
-
-
-def _check_workgroups(kernel: Kernel) -> None:
-    """Workgroups run in no order, so they may only share an element if they agree on its value."""
-    for axis, (index, extent) in kernel.grid.items():
-        if extent.lo < 2:
-            continue
-        variance = Variance(kernel.body, [index], {})
-        for nest in statements(kernel.body):
-            if isinstance(nest, Nest) and nest.buffer.scope == "global":
-                apart = variance.control[nest] or variance.of(nest.guard, *nest.indices)
-                if not apart and (variance.of(nest.value) or nest.target in nest.sources):
-                    raise nest.site.error(
-                        f"all workgroups along {axis} write the same elements, in no order",
-                        "give each its own elements, and combine them in a second kernel",
-                        nest.buffer,
-                    )

@@ -69,9 +69,9 @@ def replace_loads(expr: Expr, buffer: Buffer, make: Callable[[tuple[Expr, ...]],
 def _digits(atom: Expr) -> tuple[Expr, int, int] | None:
     """An atom as (source, low, size): `source // low % size`, where size 0 is no limit."""
     size = 0
-    if atom.op == "floormod" and atom.args[1].is_const:
+    if atom.op == "floormod" and atom.args[1].is_const and atom.args[1].value > 0:
         atom, size = atom.args[0], atom.args[1].value
-    if atom.op == "floordiv" and atom.args[1].is_const:
+    if atom.op == "floordiv" and atom.args[1].is_const and atom.args[1].value > 0:
         return atom.args[0], atom.args[1].value, size
     return (atom, 1, size) if size else None
 
