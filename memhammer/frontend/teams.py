@@ -113,8 +113,9 @@ class _Teams:
             # If they are only `sure` to be apart, the simulator checks the run-time values.
             if not _meet([f for f in found if not (confined and f.writes and f.stmt in common)]):
                 return True
-            if _agree(found, in_step=not any(variance.control[f.stmt] for f in found)):
-                return False
+            in_step = not any(variance.control[access.stmt] for access in found)
+            if _agree(found, in_step):
+                return not in_step  # what never changes needs no barrier
             if confined and _reads_own_writes(found):
                 self.clashes.append(_Clash(phase, buffer, private=True))
                 return False

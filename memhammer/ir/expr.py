@@ -323,7 +323,7 @@ def _quotient(expr: Expr, by: int) -> Expr:
 
 def _remainder(expr: Expr, by: int) -> Expr:
     parts, constant = terms(expr)
-    rest = {atom: c for atom, c in parts.items() if c * atom.multiple % by}
+    rest = {a: c % by if c > by else c for a, c in parts.items() if c * a.multiple % by}
     constant %= by
     lo, hi = span(rest, constant)
     if lo // by == hi // by:

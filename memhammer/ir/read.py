@@ -208,8 +208,11 @@ class _Reader:
                 then, otherwise = self.body(node.then_case), self.body(node.else_case)
                 yield If(self.expr(node.condition), otherwise, body=then, site=site)
             case "Bind":
-                value = self.expr(node.value)
-                name = self.values[node.var] = var_like(str(node.var.name), value)
+                bits = value = self.expr(node.value)
+                if bits.op == "reinterpret" and dtypes.split(bits.args[0].dtype)[1] == 2:
+                    value = bits.args[0]  # TVMScript has no variables for pairs
+                name = var_like(str(node.var.name), value)
+                self.values[node.var] = ops.reinterpret(name, bits.dtype)
                 yield Let(name, value, site=site)
             case "AllocBuffer":
                 offset = int(node.annotations.get(LDS_OFFSET, 0))

@@ -97,10 +97,12 @@ class Writer:
 
     def _bind(self, name: Expr, value: Any) -> Any:
         element, count = dtypes.split(name.dtype)
-        if count == 1 or element not in ("bfloat16", "bool"):
+        if count == 1 or (count > 2 and element not in ("bfloat16", "bool")):
             return tirx.Bind(self.expr(name), value)
         # TVMScript has no name for these vector types, so a variable holds their bits.
         bits = dtypes.vector(f"uint{dtypes.BITS[element]}", count)
+        if count == 2:
+            bits = {2: "uint16", 4: "uint32", 8: "uint64", 16: "uint32x4"}[dtypes.size(name.dtype)]
         holder = tvm.ir.Var(name.value, bits)
         self.made[name] = call("reinterpret", name.dtype, holder)
         return tirx.Bind(holder, call("reinterpret", bits, value))

@@ -45,9 +45,26 @@ def _possible_bits(index: Expr) -> int:
     return found
 
 
+def _carries(index: Expr) -> bool:
+    """Whether two of its varying terms can have the same bit set."""
+    found = 0
+    for bits in (_possible_bits(atom * c) for atom, c in terms(index)[0].items()):
+        if bits & found:
+            return True
+        found |= bits
+    return False
+
+
 @functools.lru_cache(maxsize=256)
 def _swizzled(swizzle: Swizzle, index: Expr) -> tuple[Expr, int]:
     """The swizzled index, and the bits that it can have set."""
+    if _carries(index):  # its bits are not known apart, so flips that move alike go together
+        masks: dict[int, int] = {}
+        for position, mask in swizzle.flips:
+            for bit in (bit for bit in range(position) if mask >> bit & 1):
+                masks[position - bit] = masks.get(position - bit, 0) | 1 << bit
+        flips = (ops.binary("bitand", index // (1 << down), mask) for down, mask in masks.items())
+        return ops.fold("xor", [index, *flips]), _possible_bits(index) | swizzle.flipped
     layers: list[tuple[int, Expr]] = []  # flips of distinct bits add up; others need an XOR
     for position, mask in swizzle.flips:
         flip = index // (1 << position) % 2 * mask

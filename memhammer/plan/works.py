@@ -64,10 +64,11 @@ class Dealer:
     def _variant(
         self, condition: Expr, nest: Nest, dealt: ThreadMap, tiling: Tiling | None
     ) -> Variant:
-        reads = {}
+        reads: dict[Expr, Access] = {}
         for part, part_map in self._parts(nest, dealt, tiling):
             for element, guard in vectors.guarded_reads(part).items():
-                reads[element] = self._access(element, False, guard, nest, part_map)
+                access = self._access(element, False, guard, nest, part_map)
+                reads[element] = _serving_both(access, reads[element]) if element in reads else access
         in_memory = not nest.buffer.in_registers
         write = self._access(nest.target, True, nest.guard, nest, dealt) if in_memory else None
         return Variant(condition, nest, reads, write)
@@ -147,6 +148,12 @@ class Dealer:
                 width = vectors.provable_width(element, guards[element], axis, most, self.inner)[0]
                 found.append((element, axis, width))
         return sorted(found, key=lambda side: side[0].value.scope != "global")
+
+
+def _serving_both(first: Access, second: Access) -> Access:
+    """One access for an element, such as a mask, that a product needs in two layouts."""
+    guard = min(first.guard, second.guard, key=lambda guard: len(ops.conjuncts(guard)))
+    return Access(first.element, False, guard, first.map, limit="it is needed in two layouts")
 
 
 def _share(nest: Nest, threads: int) -> int:
