@@ -18,7 +18,7 @@ from memhammer.benchmarks import vllm_peer
 from memhammer.benchmarks.keyed import Keyed
 from memhammer.benchmarks.results import OURS
 from memhammer.benchmarks.workloads import Attention, Ceiling, Convolution, Gemm, Permute, Workload
-from memhammer.problems import running
+from memhammer.kernels import trial as running
 
 Call = Callable[[int], torch.Tensor]  # runs on the input set of this number, and gives the output
 Judge = Callable[[torch.Tensor], str | None]  # says why an output is wrong
