@@ -79,25 +79,22 @@ def checked_call(
     q, k, v, out, cu_seqlens_q, seqused_k, block_table (these three unless dense), lse,
     alibi_slopes, qq_bias, sinks, k_descale, v_descale, attn_mask, and then the tables of `custom`.
     """
+    facts: list[Any] = []  # flat, since this runs before every launch
     try:
-        kinds = [(t.dtype, t.shape, t.stride(), t.device) for t in tensors.values()]
+        for t in tensors.values():
+            facts += t.dtype, t.shape, t.stride(), t.device
     except AttributeError:
         for name, tensor in tensors.items():
             require_tensor(name, tensor)
         raise
-    window = min(window, _ENDLESS_WINDOW)
-    options = (scale, causal, window > 0, softcap, alibi_sqrt, custom)
-    config = _configure((*tensors,), (*kinds,), *options)
-    arguments = (*tensors.values(), scale, softcap, window)
-    return Call(
+    config = _configure(scale, causal, window > 0, softcap, alibi_sqrt, custom, (*tensors,), *facts)
+    if window > _ENDLESS_WINDOW:
+        window = _ENDLESS_WINDOW
+    arch, arguments = (
         mh.current_arch(tensors["q"], "q"),
-        config,
-        tensors,
-        arguments,
-        max_seqlen_q,
-        max_seqlen_k,
-        window,
+        (*tensors.values(), scale, softcap, window),
     )
+    return Call(arch, config, tensors, arguments, max_seqlen_q, max_seqlen_k, window)
 
 
 def require_tensor(name: str, value: Any, rank: int | None = None) -> None:
@@ -116,7 +113,7 @@ def number(name: str, value: Any) -> float:
 
 
 def integer(name: str, value: Any) -> int:
-    if isinstance(value, (int, torch.SymInt)):
+    if type(value) is int or isinstance(value, torch.SymInt):
         return value  # type: ignore[return-value]
     if not isinstance(value, numbers.Integral):
         raise TypeError(f"'{name}' must be an integer, not {type(value).__name__}")
@@ -137,21 +134,22 @@ def present(**tensors: Any) -> dict[str, Any]:
 
 @functools.lru_cache(maxsize=4096)
 def _configure(
-    names: tuple[str, ...],
-    given: tuple[Any, ...],
     scale: float,
     causal: bool,
     windowed: bool,
     softcap: float,
     alibi_sqrt: bool,
     custom: scores.Custom,
+    names: tuple[str, ...],
+    *facts: Any,
 ) -> Config:
-    kinds = {}
-    for name, (dtype, shape, strides, device) in zip(names, given, strict=True):
+    kinds, home = {}, facts[3]
+    for position, name in enumerate(names):
+        dtype, shape, strides, device = facts[4 * position : 4 * position + 4]
         kinds[name] = _Kind(dtype_name(dtype), tuple(shape), strides)
-        if device != given[0][-1]:
+        if device != home:
             what = "a tensor of score_mod or mask_mod" if "captured" in name else f"'{name}'"
-            raise ValueError(f"{what} is on {device}, but 'q' is on {given[0][-1]}")
+            raise ValueError(f"{what} is on {device}, but 'q' is on {home}")
     paged = "block_table" in kinds
     group = _check_operands(kinds, paged)
     if paged:

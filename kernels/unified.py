@@ -3,25 +3,17 @@
 from __future__ import annotations
 
 import enum
+import functools
 import inspect
-import re
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from memhammer.kernels import library, routing
-from memhammer.kernels.call import Call, checked_call, flag, integer, number
+from memhammer.kernels.call import Call, checked_call, flag, integer, number, present
 
 _NOT_QUANTIZED, _FP8_PER_TENSOR = 0, 1  # of vLLM's KVQuantMode
-_TENSORS = ("q", "k", "v", "out", "cu_seqlens_q", "seqused_k", "block_table")
-_OPERATOR = (
-    "Tensor q, Tensor k, Tensor v, Tensor(a!) out, Tensor cu_seqlens_q, SymInt max_seqlen_q, "
-    "Tensor seqused_k, SymInt max_seqlen_k, float softmax_scale, bool causal, int[] window_size, "
-    "Tensor block_table, float? softcap, Tensor? q_descale, Tensor? k_descale, Tensor? v_descale, "
-    "Tensor? alibi_slopes=None, Tensor? qq_bias=None, Tensor? sinks=None, "
-    "bool use_alibi_sqrt=False, int kv_quant_mode=0, bool? decode=None"
-)
+_signature = functools.cache(inspect.signature)
 
 
 def unified_attention(
@@ -69,73 +61,124 @@ def unified_attention(
     The hints for vLLM's own launch change nothing, nor does `q_descale`, which is for fp8 queries.
     `decode` forces the decode kernel on or off.
     """
-    given = locals()
-    if library.is_traced(q):
-        _call_operator(given)
-    else:
-        routing.attend(_checked(given), decode)
-
-
-def _call_operator(given: dict[str, Any]) -> None:
-    window, mode = _window_and_mode(given)
-    given = given | {"window_size": (window - 1, 0), "kv_quant_mode": mode, "q_descale": None}
+    # fmt: off
+    mode = _supported_mode(
+        window_size, output_scale, mm_prefix_range, rswa_prefix_lens, rswa_window, kv_quant_mode,
+        k_scale_cache, v_scale_cache, chunk_lookback,
+    )
     if mode == _NOT_QUANTIZED:
-        given["k_descale"] = given["v_descale"] = None
-    torch.ops.memhammer.unified_attention(*[given[name] for name in _OPERATOR_NAMES])
+        k_descale = v_descale = None
+    operands = (
+        q, k, v, out, cu_seqlens_q, max_seqlen_q, seqused_k, max_seqlen_k, softmax_scale, causal,
+        window_size, block_table, softcap, None, k_descale, v_descale, alibi_slopes, qq_bias,
+        sinks, use_alibi_sqrt, mode,
+    )
+    # fmt: on
+    if library.is_traced(q):
+        torch.ops.memhammer.unified_attention(*operands, decode=decode)
+    else:
+        routing.attend(_checked(*operands), decode)
 
 
 def checked(*args: Any, **kwargs: Any) -> Call:
     """The checked call for the arguments of `unified_attention`, without a launch."""
-    return _checked(_DEFAULTS | _SIGNATURE.bind(*args, **kwargs).arguments)
+    given = _signature(unified_attention).bind(*args, **kwargs)
+    given.apply_defaults()
+
+    def arguments_of(function: Any) -> list[Any]:
+        return [given.arguments[name] for name in _signature(function).parameters]
+
+    given.arguments["kv_quant_mode"] = _supported_mode(*arguments_of(_supported_mode))
+    return _checked(*arguments_of(_checked))
 
 
-def _checked(given: Mapping[str, Any]) -> Call:
-    window, mode = _window_and_mode(given)
-    tensors = {name: given[name] for name in _TENSORS}
-    for name in ("alibi_slopes", "qq_bias", "sinks"):
-        if given[name] is not None:
-            tensors[name] = given[name]
-    if mode == _FP8_PER_TENSOR:
-        tensors["k_descale"], tensors["v_descale"] = given["k_descale"], given["v_descale"]
+def _supported_mode(
+    window_size: Any,
+    output_scale: Any,
+    mm_prefix_range: Any,
+    rswa_prefix_lens: Any,
+    rswa_window: Any,
+    kv_quant_mode: Any,
+    k_scale_cache: Any,
+    v_scale_cache: Any,
+    chunk_lookback: Any,
+) -> int:
+    """The cache's mode. Refuses the options that would change the result in ways that we lack."""
+    if type(mode := kv_quant_mode) is not int:
+        mode = integer("kv_quant_mode", mode.value if isinstance(mode, enum.Enum) else mode)
+    if mode > _FP8_PER_TENSOR or k_scale_cache is not None or v_scale_cache is not None:
+        raise ValueError(
+            "'k_scale_cache', 'v_scale_cache' and a 'kv_quant_mode' above 1 are not supported"
+        )
+    if output_scale is not None:
+        raise ValueError("'output_scale' is not supported")
+    if mm_prefix_range is not None:
+        raise ValueError("'mm_prefix_range' is not supported")
+    if rswa_prefix_lens is not None and rswa_window is not None:
+        raise ValueError("'rswa_window' and 'rswa_prefix_lens' are not supported")
+    if chunk_lookback != -1 and _window(window_size):
+        raise ValueError("'chunk_lookback' is not supported")
+    return mode
+
+
+def _window(window_size: Any) -> int:
+    """As in vLLM, only the left side counts."""
+    if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
+        raise TypeError(f"'window_size' must be a pair of integers, not {window_size!r}")
+    left = integer("window_size", window_size[0])
+    return left + 1 if left >= 0 else 0
+
+
+def _checked(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    out: torch.Tensor,
+    cu_seqlens_q: torch.Tensor,
+    max_seqlen_q: int,
+    seqused_k: torch.Tensor,
+    max_seqlen_k: int,
+    softmax_scale: float,
+    causal: bool,
+    window_size: Any,
+    block_table: torch.Tensor,
+    softcap: float | None,
+    q_descale: torch.Tensor | None,
+    k_descale: torch.Tensor | None,
+    v_descale: torch.Tensor | None,
+    alibi_slopes: torch.Tensor | None = None,
+    qq_bias: torch.Tensor | None = None,
+    sinks: torch.Tensor | None = None,
+    use_alibi_sqrt: bool = False,
+    kv_quant_mode: int = _NOT_QUANTIZED,
+) -> Call:
+    """Takes the operator's arguments."""
+    tensors: dict[str, Any] = {"q": q, "k": k, "v": v, "out": out, "cu_seqlens_q": cu_seqlens_q}
+    tensors["seqused_k"], tensors["block_table"] = seqused_k, block_table
+    if alibi_slopes is not None or qq_bias is not None or sinks is not None:
+        tensors |= present(alibi_slopes=alibi_slopes, qq_bias=qq_bias, sinks=sinks)
+    if kv_quant_mode == _FP8_PER_TENSOR:
+        tensors["k_descale"], tensors["v_descale"] = k_descale, v_descale
+    elif kv_quant_mode != _NOT_QUANTIZED:
+        raise ValueError(f"'kv_quant_mode' {kv_quant_mode} is not supported")
     return checked_call(
         tensors,
-        number("softmax_scale", given["softmax_scale"]),
-        flag("causal", given["causal"]),
-        window,
-        number("softcap", given["softcap"] or 0.0),
-        flag("use_alibi_sqrt", given["use_alibi_sqrt"]),
-        integer("max_seqlen_q", given["max_seqlen_q"]),
-        integer("max_seqlen_k", given["max_seqlen_k"]),
+        number("softmax_scale", softmax_scale),
+        flag("causal", causal),
+        _window(window_size),
+        number("softcap", softcap) if softcap else 0.0,
+        bool(use_alibi_sqrt),
+        integer("max_seqlen_q", max_seqlen_q),
+        integer("max_seqlen_k", max_seqlen_k),
     )
 
 
-def _window_and_mode(given: Mapping[str, Any]) -> tuple[int, int]:
-    """Refuses the options that would change the result in ways that we lack."""
-    pair, mode = given["window_size"], given["kv_quant_mode"]
-    if not isinstance(pair, tuple | list) or len(pair) != 2:
-        raise TypeError(f"'window_size' must be a pair of integers, not {pair!r}")
-    window = max(integer("window_size", pair[0]) + 1, 0)
-    mode = integer("kv_quant_mode", mode.value if isinstance(mode, enum.Enum) else mode)
-    if mode not in (_NOT_QUANTIZED, _FP8_PER_TENSOR):
-        raise ValueError(
-            f"'kv_quant_mode' {mode} is not supported, nor are 'k_scale_cache' and 'v_scale_cache'"
-        )
-    for name in ("output_scale", "mm_prefix_range", "k_scale_cache", "v_scale_cache"):
-        if given[name] is not None:
-            raise ValueError(f"'{name}' is not supported")
-    if given["rswa_prefix_lens"] is not None and given["rswa_window"] is not None:
-        raise ValueError("'rswa_window' and 'rswa_prefix_lens' are not supported")
-    if window and integer("chunk_lookback", given["chunk_lookback"]) >= 0:
-        raise ValueError("'chunk_lookback' is not supported")
-    return window, mode
-
-
-def _run(*args: Any) -> None:
-    given = _DEFAULTS | dict(zip(_OPERATOR_NAMES, args, strict=False))
-    routing.attend(_checked(given), given["decode"])
-
-
-_SIGNATURE = inspect.signature(unified_attention)
-_DEFAULTS = {name: parameter.default for name, parameter in _SIGNATURE.parameters.items()}
-_OPERATOR_NAMES = tuple(re.findall(r"(?<= )\w+(?=[,=])", _OPERATOR))
-library.register("unified_attention", _OPERATOR, _run)
+library.register(
+    "unified_attention",
+    "Tensor q, Tensor k, Tensor v, Tensor(a!) out, Tensor cu_seqlens_q, SymInt max_seqlen_q, "
+    "Tensor seqused_k, SymInt max_seqlen_k, float softmax_scale, bool causal, int[] window_size, "
+    "Tensor block_table, float? softcap, Tensor? q_descale, Tensor? k_descale, Tensor? v_descale, "
+    "Tensor? alibi_slopes=None, Tensor? qq_bias=None, Tensor? sinks=None, "
+    "bool use_alibi_sqrt=False, int kv_quant_mode=0, *, bool? decode=None",
+    lambda *operands, decode=None: routing.attend(_checked(*operands), decode),
+)

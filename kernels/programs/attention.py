@@ -108,16 +108,17 @@ def attention(config: Config, tiles: AttentionTiles) -> Any:
                     p.LSE[row(mine + i)] = p.log_sum_exp(top[i], total[i], head(mine + i))
         for i in range(ROWS):
             total[i] = p.normalizer(top[i], total[i], head(mine + i))
-        result = T.meta_var(lambda i, d: T.cast(acc[i, d] * total[i], dtype))
-        if tiles.shared_output:
-            for i, d in T.grid(ROWS, COLUMNS):
-                Os[mine + i, d] = result(i, d)
+        for i, d in T.grid(ROWS, COLUMNS):
+            acc[i, d] *= total[i]
+            if tiles.shared_output:
+                Os[mine + i, d] = T.cast(acc[i, d], dtype)
         with T.sblock("store_o"):
             T.sblock_attr({"auto_copy": 1})
-            for i, d in T.grid(ROWS, COLUMNS):
-                if first + mine + i < queries * GROUP and left + d < config.value_size:
-                    p.O[row(mine + i, left + d)] = (
-                        Os[mine + i, d] if tiles.shared_output else result(i, d)
+            for i, d in T.grid(BLOCK if tiles.shared_output else ROWS, COLUMNS):
+                r = T.meta_var(i if tiles.shared_output else mine + i)
+                if first + r < queries * GROUP and left + d < config.value_size:
+                    p.O[row(r, left + d)] = T.cast(
+                        (Os if tiles.shared_output else acc)[i, d], dtype
                     )
 
     @T.prim_func(s_tir=True)
