@@ -93,8 +93,12 @@ class Replayer:
         every = (*args, *options.values())
         given = [arg for arg in every if type(arg) in TENSOR_CLASSES]
         others = [arg for arg in every if type(arg) not in TENSOR_CLASSES]
+        distinct, repeats = given, None
+        if len(set(map(id, given))) < len(given):  # a guard refuses to see one tensor twice
+            distinct = list({id(tensor): tensor for tensor in given}.values())
+            repeats = tuple(map([*map(id, distinct)].index, map(id, given)))
         try:
-            key = (setting, given[0].shape, *options, *map(type, every), *others)
+            key = (setting, repeats, given[0].shape, *options, *map(type, every), *others)
             kinds = self._kinds.get(key, [])
             addresses = [tensor.data_ptr() for tensor in given]
         except (IndexError, RuntimeError, TypeError):  # no tensor, no memory, or no hash
@@ -102,7 +106,7 @@ class Replayer:
         if key is None:
             return self._function(*args, **options)
         for kind in kinds:
-            if kind.matches(*given):
+            if kind.matches(*distinct):
                 if kind.recording and kind.recording.suits(addresses):
                     return kind.recording.play(given, addresses)
                 if not kind.watched and _are_aligned(addresses):
@@ -112,7 +116,7 @@ class Replayer:
         if given[0].is_cuda and all(map(_is_plain, others)):
             if len(self._kinds) >= _MOST_KEYS:
                 self._kinds.clear()
-            guard = _Guard(*given, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+            guard = _Guard(*distinct, dynamic_dims_sizes=None, dynamic_dims_strides=None)
             self._kinds[key] = [_Kind(guard.check), *kinds][:_MOST_LAYOUTS]
         return result
 

@@ -107,7 +107,8 @@ def test_an_argument_that_may_change_its_mind_is_always_asked(rocm, gpu_tensors)
 def test_tensors_that_were_one_when_watched_are_not_confused_later(rocm, gpu_tensors):
     program, runs, (x, y, out) = scale(), [], (new(), new(), new())
     replayer = Replayer(lambda a, b, c, out: runs.append(1) or program(a, 1.0, out, 3))
-    for args in [(x, x, y)] * 3 + [(x, y, y)]:
+    alias = on_gpu(x[:])
+    for args in [(x, x, y)] * 3 + [(x, alias, y)] * 3 + [(x, y, y), (x, y, alias)]:
         replayer(None, (*args, out), {})
         assert addresses(rocm.launches[-1])[0] == x.data_ptr()
-    assert len(runs) == 3
+    assert len(runs) == 2 + 2 + 1 + 1
