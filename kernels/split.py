@@ -77,7 +77,7 @@ def launch(call: Call, queries: int, mixed: bool = False) -> None:
 
 @functools.cache
 def _compute_units(arch: str, device: torch.device) -> int:
-    if device.type == "cpu":
+    if device.type != "cuda":
         return schedule.simulated_compute_units(arch)
     return int(torch.cuda.get_device_properties(device).multi_processor_count)
 
