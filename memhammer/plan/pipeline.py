@@ -182,7 +182,7 @@ class Pipelines:
         for work in shared[1:]:
             _move_up(body, work, shared[0])
         batches = [shared, *([work] for work in held.values() if work not in shared)]
-        last = 0
+        last, late = 0, []
         for batch in filter(None, batches):
             # A register tile is fetched again once it is dead, so that it needs no second copy.
             tile = batch[-1].nest.buffer
@@ -190,11 +190,23 @@ class Pipelines:
                 s for s in body if tile.in_registers and (tile, False) in effects(*statements([s]))
             ]
             end = max(map(body.index, [*batch, *users])) + 1
+            if end == len(body) and not (late or shared) and len(held) > 1:
+                # The next iteration's start is the same moment, and from there LLVM cannot move
+                # the tile's last use behind the fetch, which would need that second copy.
+                late = batch
+                continue
             fetch = ahead("fetch", batch, loop, loop.var + 1)
             body[end:end] = fetch
             last = max(last, end) + len(fetch)
         # Copies may share a table entry, so it is replaced only when all of them have used it.
         every, zero = list(held.values()), const(0, loop.var.dtype)
+        if late:
+            body[:0] = [
+                *ahead("fetch", late, loop, loop.var, checked=False),
+                *ahead("lookup", every, loop, loop.var + 1),
+            ]
+            early = [work for work in every if work not in late]
+            return [*ahead("lookup", every, loop, zero), *ahead("fetch", early, loop, zero)]
         body[last:last] = ahead("lookup", every, loop, loop.var + 2)
         return [
             *ahead("lookup", every, loop, zero),
