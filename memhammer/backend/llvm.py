@@ -42,6 +42,7 @@ def kernel_name(function: Function) -> str:
 class Generator(Arithmetic):
     CONVENTION: ClassVar[str]
     PRIVATE_SPACE: ClassVar[int]
+    PREDICATES: ClassVar[bool] = False  # a guarded load needs no branch
     SHARED_READ_NOTE: ClassVar[str] = ""  # metadata for each load of shared memory
 
     def __init__(self, function: Function, arch: Arch) -> None:
@@ -264,7 +265,7 @@ class Generator(Arithmetic):
                 return self._sum(expr)
             case "pack":
                 return self._pack(expr)
-            case "select" if _reads_shared(expr.args[1]) and not expr.args[2].buffers:
+            case "select" if not self.PREDICATES and _is_guarded_shared_read(expr):
                 return self._guarded_shared_read(*expr.args)
             case "select" if expr.args[1].buffers or expr.args[2].buffers:
                 return self._lazy_select(*expr.args)
@@ -317,8 +318,10 @@ class Generator(Arithmetic):
         return self.make(llvm_type(a.dtype), f"phi {llvm_type(a.dtype)} {', '.join(incoming)}")
 
 
-def _reads_shared(expr: Expr) -> bool:
-    return expr.op == "load" and expr.value.scope == "shared" and not expr.args[0].buffers
+def _is_guarded_shared_read(choice: Expr) -> bool:
+    _, read, otherwise = choice.args
+    plain = read.op == "load" and not read.args[0].buffers and not otherwise.buffers
+    return plain and read.value.scope == "shared"
 
 
 def _stored_type(dtype: str) -> str:
