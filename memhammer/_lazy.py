@@ -42,7 +42,6 @@ def _step_aside(name: str) -> None:
     spec = PathFinder.find_spec(
         name, [entry for entry in sys.path if Path(entry).resolve() != root]
     )
-    if not (spec and spec.loader):
-        raise ModuleNotFoundError(f"No module named '{name}'; ours is memhammer.{name}", name=name)
-    sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(sys.modules[name])
+    if spec and spec.loader:
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[name])
