@@ -9,7 +9,7 @@ from memhammer.kernels.call import Call, Config
 from memhammer.schedules import tuned
 from memhammer.schedules.decode import MOST_QUERIES
 
-MOST_SEQUENCES = 60_000  # with a chip's worth of segments on top, they still fit one grid axis
+_MOST_WORKGROUPS = 60_000  # with a chip's worth of segments on top, they fit one grid axis
 _VARIABLE = "MEMHAMMER_DECODE"
 _SETTINGS = {"": None, "0": False, "1": True}
 _built: set[tuple[str, Config]] = set()
@@ -23,7 +23,7 @@ def attend(call: Call, decode: bool | None = None) -> None:
         raise ValueError(f"decode attention does not apply: {reason}")
     wanted = _setting() if decode is None else decode
     count, queries = split.sequences(call), _most_queries(call)
-    if wanted is False or not 0 < count <= MOST_SEQUENCES:
+    if wanted is False or not count or _is_too_large(call, count, queries):
         prefill.prefill(call)
         return
     if queries <= MOST_QUERIES:
@@ -39,9 +39,10 @@ def attend(call: Call, decode: bool | None = None) -> None:
 
 def obstacle(call: Call) -> str:
     """Why the decode kernel is not meant for this whole call, or "" if it is."""
-    if (count := split.sequences(call)) > MOST_SEQUENCES:
-        return f"'seqused_k' has {count} sequences, and the limit is {MOST_SEQUENCES}"
-    if (queries := _most_queries(call)) <= MOST_QUERIES:
+    count, queries = split.sequences(call), _most_queries(call)
+    if _is_too_large(call, count, queries):
+        return f"the {count} sequences of 'seqused_k' and the rows of 'q' are too many for one grid"
+    if queries <= MOST_QUERIES:
         return ""
     if call.max_seqlen_q is None:
         return f"without 'max_seqlen_q', one sequence may have all {queries} queries"
@@ -62,6 +63,11 @@ def _setting() -> bool | None:
 def _most_queries(call: Call) -> int:
     tokens = call.tensors["q"].shape[0 if call.config.page_size else 2]
     return tokens if call.max_seqlen_q is None else min(call.max_seqlen_q, tokens)
+
+
+def _is_too_large(call: Call, count: int, queries: int) -> bool:
+    turns = call.tensors["q"].shape[0] // max(queries, 1)
+    return count + turns > _MOST_WORKGROUPS
 
 
 def _may_be_mixed(call: Call, count: int) -> bool:

@@ -57,7 +57,7 @@ def sequences(call: Call) -> int:
 
 
 def launch(call: Call, queries: int, mixed: bool = False) -> None:
-    """Attend for sequences of up to `queries` queries, and unless `mixed`, slowly for any others."""
+    """Attend for sequences of up to `queries` queries. Unless `mixed`, any others run unsplit."""
     config, tensors = call.config, call.tensors
     tiles, segments, merge = programs(call)
     device, heads, count = tensors["q"].device, tensors["q"].shape[1], sequences(call)
@@ -70,6 +70,8 @@ def launch(call: Call, queries: int, mixed: bool = False) -> None:
     partials = torch.empty(shape, dtype=torch.float32, device=device)
     records = torch.empty((count, RECORD), dtype=torch.int32, device=device)
     limit = queries if mixed else _ANY_COUNT
+    if config.page_size and not mixed:
+        workgroups += schedule.spare_turns(tiles, config.group, queries, tensors["q"].shape[0])
     segments(limit, workgroups, shortest, most, *call.arguments, partials, records)
     if most > 1:
         merge(partials, records, tensors["out"], *((tensors["lse"],) if config.lse else ()))

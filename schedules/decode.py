@@ -80,8 +80,8 @@ _AMPERE = (replace(_DIRECT, keys=32), _DIRECT, replace(_SHARED, slices=2), _WIDE
 _HOPPER = (
     replace(_DIRECT, keys=32),
     _DIRECT,
-    replace(_SHARED, stages=3, resident=1),
-    replace(_WIDE, slices=2, stages=3, resident=1, shortest=64),
+    replace(_SHARED, resident=1),
+    replace(_WIDE, slices=2, resident=1, shortest=64),
 )
 _HEAD_SIZES = (64, 128, 256, 512)
 # For each family, the tiles for heads up to those sizes, and the compute units of a simulated chip.
@@ -140,3 +140,9 @@ def split(
     shortest = -(-tiles.shortest // tiles.stride)
     most = max(min(longest // (shortest * tiles.stride), slots), 1)
     return Split(slots, min(sequences * most, sequences + slots - 1), shortest, most)
+
+
+def spare_turns(tiles: DecodeTiles, group: int, queries: int, tokens: int) -> int:
+    """The further workgroups that a batch can need if its sequences exceed `queries` after all."""
+    rows = -(-queries * group // tiles.block) * tiles.block
+    return max(tokens * group - 1, 0) // rows

@@ -189,6 +189,7 @@ def decode(config: Config, tiles: DecodeTiles) -> Any:
         by_dots = T.meta_var(_attend(p, partials, tiles.for_dots(GROUP), matrix=False))
         blocks = T.meta_var(T.ceildiv(depth * GROUP, BLOCK))
         strides = T.meta_var(functools.partial(_strides, p, STRIDE, depth))
+        turns = T.meta_var(functools.partial(_turns, p, blocks * BLOCK, most_queries))
 
         @T.inline
         def run(bx, by, bz, seq, count, first, slot):
@@ -203,28 +204,27 @@ def decode(config: Config, tiles: DecodeTiles) -> Any:
             if bx == 0 and by == 0 and index == 0:
                 for i in range(RECORD):
                     records[seq, i] = _pick(i, slot, segments, start, queries)
-            if index < segments and queries <= most_queries:
+            part = T.min(index, segments - 1)
+            block = T.max((index - part) * blocks + by, 0)
+            row = block * BLOCK
+            if row < queries * GROUP and queries <= most_queries:
                 cut = T.meta_var(lambda i: i * (length // segments) + T.min(i, length % segments))
-                origin = (begin // STRIDE + T.max(cut(index), 0)) * STRIDE
-                limit = T.min((begin // STRIDE + cut(index + 1)) * STRIDE, end)
+                origin = (begin // STRIDE + T.max(cut(part), 0)) * STRIDE
+                limit = T.min((begin // STRIDE + cut(part + 1)) * STRIDE, end)
                 where = T.meta_var((seq, bx * tiles.heads, start, queries, past, origin, begin))
-                s = T.meta_var(Segment(p, *where, limit, index == 0, segments == 1, slot + index))
-                rows = T.if_then_else(queries == 1 and tiles.dot_keys > 0, 0, queries * GROUP)
-                if tiles.dot_keys > 0:
-                    if queries == 1 and by == 0:
-                        by_dots(s, 0)
-                # One turn, unless there are more queries than the launch was sized for.
-                block: T.int32 = by
-                while block * BLOCK < rows:
-                    current = T.max(block, 0)
-                    by_matrix(s, current * BLOCK)
-                    block += blocks
+                s = T.meta_var(Segment(p, *where, limit, part == 0, segments == 1, slot + part))
+                if tiles.dot_keys == 0:
+                    by_matrix(s, row)
+                elif queries == 1:
+                    by_dots(s, 0)
+                else:
+                    by_matrix(s, row)
 
         for bx in T.thread_binding(p.kv_heads // tiles.heads, thread="blockIdx.x"):
             for by in T.thread_binding(blocks, thread="blockIdx.y"):
                 for bz in T.thread_binding(workgroups, thread="blockIdx.z"):
                     found = T.meta_var(functools.partial(run, bx, by, bz))
-                    find(found, bz, strides, p.sequences, slots, shortest, most)
+                    find(found, bz, strides, turns, p.sequences, slots, shortest, most)
 
     return decode_attention
 
@@ -235,6 +235,13 @@ def _strides(p: Operands, stride: int, depth: Expr, seq: Expr) -> Expr:
     end = p.end(past + queries - 1, p.length(seq))
     count = T.ceildiv(end, stride) - p.begin(past) // stride
     return T.max(count * T.cast(T.And(queries > 0, queries <= depth), "int32"), 1)
+
+
+def _turns(p: Operands, rows: Expr, most_queries: Expr, seq: Expr) -> Expr:
+    queries = p.queries(seq)
+    return T.ceildiv(T.max(queries, 0) * p.config.group, rows) * T.cast(
+        queries <= most_queries, "int32"
+    )
 
 
 def _pick(index: Expr, *values: Expr) -> Expr:

@@ -3,6 +3,7 @@
 The batch's keys, counted in strides, are cut into as many equal shares as the workspace has
 slots. A sequence gets one segment for each whole share that it holds, and at least one, so any
 batch has at most `sequences + slots - 1` segments. Only those that are not alone need a slot.
+A sequence with more rows than the launch expects is not cut, and takes several turns instead.
 """
 
 from __future__ import annotations
@@ -33,9 +34,10 @@ def workspace(heads: Any, sequences: Any, size: int) -> tuple[Any, Any, Any, Any
 
 
 @T.inline
-def find(found, index, strides, sequences, slots, shortest, most):
-    # Calls `found(seq, its segments, the index of the first, that one's slot)`.
+def find(found, index, strides, turns, sequences, slots, shortest, most):
+    # Calls `found(seq, its segments, the index of its first workgroup, its first slot)`.
     counts = T.alloc_buffer((_SCAN,), "int32", scope="local")
+    kept = T.alloc_buffer((_SCAN,), "int32", scope="local")
     ends = T.alloc_buffer((_SCAN,), "int32", scope="local")
     earlier = T.alloc_buffer((_SCAN,), "int32", scope="local")
     total = 0
@@ -47,7 +49,7 @@ def find(found, index, strides, sequences, slots, shortest, most):
     share = T.max(T.ceildiv(T.max(total, 0), slots), T.max(shortest, 1))
     segments = T.meta_var(lambda seq: T.max(T.min(strides(seq) // share, most), 1))
 
-    # Pass over the sequences whose segments all come before `index`, but never over the last.
+    # Pass over the sequences whose workgroups all come before `index`, but never over the last.
     seq = 0
     first = 0
     slot = 0
@@ -56,7 +58,8 @@ def find(found, index, strides, sequences, slots, shortest, most):
             break
         for i in range(_SCAN):
             s = T.meta_var(block * _SCAN + i)
-            counts[i] = T.if_then_else(s < sequences - 1, segments(s), _ENDLESS)
+            kept[i] = T.if_then_else(s < sequences - 1, segments(s), 0)
+            counts[i] = T.if_then_else(s < sequences - 1, T.max(kept[i], turns(s)), _ENDLESS)
             ends[i] = counts[i]
         for step in range(_SCAN.bit_length() - 1):
             for i in range(_SCAN):
@@ -68,7 +71,7 @@ def find(found, index, strides, sequences, slots, shortest, most):
         for i in range(_SCAN):
             seq += T.min(counts[i], 1)
             first += counts[i]
-            slot += T.if_then_else(counts[i] > 1, counts[i], 0)
+            slot += T.if_then_else(counts[i] > 0 and kept[i] > 1, kept[i], 0)
     found(seq, segments(seq), first, slot)
 
 
