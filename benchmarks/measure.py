@@ -43,33 +43,39 @@ class Setup:
         return mh.simulate(self.simulate) if self.simulate else contextlib.nullcontext()
 
 
+def _poison(result: torch.Tensor) -> None:
+    if result.is_floating_point():
+        result.fill_(math.nan)
+
+
 def _check(call: Call, judge: Judge) -> str | None:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # SDPA lists every back end that it did not take
             result = call(0)
         fault = judge(result)
-        if result.is_floating_point():
-            result.fill_(math.nan)  # the next contender may be given this memory
+        _poison(result)  # the next contender may be given this memory
     except Exception as error:  # a peer may refuse a workload in any way it likes
         return first_line(error)
     return fault
 
 
-def _capture(call: Call, calls: int, sets: int) -> torch.cuda.CUDAGraph:
+def _capture(call: Call, calls: int, sets: int) -> tuple[torch.cuda.CUDAGraph, torch.Tensor]:
+    """A graph that has been replayed once, and what that gave for input set 0."""
     for i in range(sets):
         call(i)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
-        for i in range(calls):
+        for i in range(1, calls):
             call(i % sets)
+        result = call(0)
+    _poison(result)
     graph.replay()
-    return graph
+    return graph, result
 
 
-def _microseconds(contenders: Mapping[str, Call], calls: int, sets: int) -> dict[str, float]:
+def _microseconds(graphs: Mapping[str, torch.cuda.CUDAGraph], calls: int) -> dict[str, float]:
     """The median time of one call. Contenders take turns, so a drifting clock is fair to all."""
-    graphs = {name: _capture(call, calls, sets) for name, call in contenders.items()}
     times: dict[str, list[float]] = {name: [] for name in graphs}
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
     torch.cuda.synchronize()
@@ -91,9 +97,8 @@ def warm_up(workload: Workload, setup: Setup) -> None:
         trial = setup.trial(workload, 1)
         trial.make_judge()
         for name, call in setup.contenders(workload, trial).items():
-            if (
-                name != "cudnn"
-            ):  # it keeps the winner of its first search, so that needs a quiet GPU
+            # cuDNN keeps the winner of its first search, so that needs a quiet GPU.
+            if name != "cudnn":
                 with contextlib.suppress(Exception):
                     call(0)
 
@@ -106,6 +111,12 @@ def measure(workload: Workload, setup: Setup) -> Result:
     contenders, judge = setup.contenders(workload, trial), trial.make_judge()
     with setup.running():
         faults = {name: _check(call, judge) for name, call in contenders.items()}
-    right = {name: call for name, call in contenders.items() if not faults[name]}
-    times = {} if setup.simulate else _microseconds(right, calls, sets)
+    graphs = {}
+    for name, call in contenders.items():
+        if not (setup.simulate or faults[name]):
+            graph, result = _capture(call, calls, sets)
+            faults[name] = judge(result)  # a kernel may take another path inside a graph
+            if not faults[name]:
+                graphs[name] = graph
+    times = _microseconds(graphs, calls) if graphs else {}
     return Result.of(workload, {name: Score(times.get(name), faults[name]) for name in contenders})

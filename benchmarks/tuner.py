@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -20,20 +20,23 @@ from memhammer.schedules.estimates import Estimate, leanest_loop
 from memhammer.schedules.search import Outcome, Search
 
 
-def _launches(workload: Workload, arch: str) -> Sequence[Any]:
+def _launches(workload: Workload, arch: str, note: Callable[[], object] = tuple) -> Sequence[Any]:
     """What the workload would launch. Nothing runs, so its memory is never touched."""
     trial = make_trial(workload, Inputs("cpu", blank=True))
-    with mh.simulate(arch, launcher=lambda *_: None) as run:
+    with mh.simulate(arch, launcher=lambda *_: note()) as run:
         trial.contenders[OURS](0)
     return run.launches
 
 
 def _questions(workload: Workload, setup: Setup) -> list[tuned.Question]:
+    run: Any
+    if setup.simulate:
+        run = partial(_launches, workload, setup.simulate)
+    else:
+        run = partial(setup.trial(workload, 1).contenders[OURS], 0)
+        run()  # a first call also builds kernels that this workload does not launch
     with tuned.trying() as asked:
-        if setup.simulate:
-            _launches(workload, setup.simulate)
-        else:
-            setup.trial(workload, 1).contenders[OURS](0)
+        run()
     return list(dict.fromkeys(asked))
 
 
@@ -53,12 +56,13 @@ def _checked(workload: Workload, setup: Setup, tiles: Any) -> Outcome:
 def _estimated(workload: Workload, setup: Setup, tiles: Any) -> Outcome:
     assert setup.simulate
     try:
-        with tuned.trying(tiles):
-            launches = _launches(workload, setup.simulate)
+        with tuned.trying(tiles) as asked:
+            launches = _launches(workload, setup.simulate, note=lambda: asked[-1:])
     except (mh.CompileError, ValueError) as error:
         return Outcome(tiles, fault=first_line(error))
-    # Candidates differ in the launch that does the work; a second pass is far shorter.
-    main = max(launches, key=lambda launch: launch.report.instructions)
+    # The tiles shape what is launched right after they are asked for; a second pass is far shorter.
+    shaped = [x for x in launches if any(type(q.default) is type(tiles) for q in x.result)]
+    main = max(shaped or launches, key=lambda launch: launch.report.instructions)
     estimate = Estimate(main.report.spills, main.report.occupancy, *leanest_loop(main.assembly))
     return dataclasses.replace(_checked(workload.miniature(), setup, tiles), estimate=estimate)
 

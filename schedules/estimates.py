@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 _ENOUGH_WAVES = 2  # on each SIMD, for one to compute while another waits
 _LABEL = re.compile(r"([.$\w]+):")
-_BRANCH = re.compile(r"(?:s_c?branch\w*|bra(?:\.uni)?)\s+([.$\w]+)")
-_INSTRUCTION = re.compile(r"[ \t{]+(?:@!?%?\w+ +)?([a-z].*)")
+_BRANCH = re.compile(r"(?:@\S+\s+)?(?:s_c?branch\w*|bra(?:\.uni)?)\s+([.$\w]+).*")
+_JUMPS = ("s_branch", "s_endpgm", "bra", "ret")  # after which the next instruction does not run
+_INSTRUCTION = re.compile(r"[ \t{]+([@a-z].*)")
 _PRODUCT = re.compile(r"(?:v_mfma|v_wmma|mma|wgmma)\S*?[_m](\d+)[xn](\d+)[xk](\d+)")
 _WAVES_IN_A_GROUP = 4  # each of which issues the same wgmma
 _LOAD = re.compile(r"(?:global_load|buffer_load|ld\.global|cp\.async\.c)\S*")
@@ -44,11 +45,12 @@ def _multiply_adds(instruction: str) -> float:
 
 
 def _loaded_bytes(instruction: str) -> float:
-    load = _LOAD.match(instruction)
+    load = _LOAD.search(instruction)
     return next(n for form, n in _LOADED_BYTES.items() if re.search(form, load[0])) if load else 0
 
 
-def _loops_then_all(assembly: str) -> Iterator[Sequence[str]]:
+def _parse(assembly: str) -> tuple[list[str], dict[int, int]]:
+    """The instructions, and where each branch among them leads."""
     code: list[str] = []
     labels: dict[str, int] = {}
     for line in assembly.partition(".amdhsa_kernel")[0].splitlines():
@@ -56,21 +58,40 @@ def _loops_then_all(assembly: str) -> Iterator[Sequence[str]]:
             labels[label[1]] = len(code)
         elif instruction := _INSTRUCTION.match(line):
             code.append(instruction[1])
-            if (branch := _BRANCH.match(code[-1])) and branch[1] in labels:
-                yield code[labels[branch[1]] :]
-    yield code
+    branches = {place: _BRANCH.fullmatch(text) for place, text in enumerate(code)}
+    return code, {place: labels[branch[1]] for place, branch in branches.items() if branch}
+
+
+def _shortest_pass(
+    code: Sequence[str], targets: Mapping[int, int], works: Sequence[float], first: int, last: int
+) -> tuple[float, int]:
+    """The work and the length of the shortest way forwards that leaves no work out."""
+    best = {first: (0.0, 0)}  # on arrival: work done, and instructions taken, negated
+    for place in range(first, last):
+        if place in best:
+            after = best[place][0] + works[place], best[place][1] - 1
+            onwards = [] if code[place].startswith(_JUMPS) else [place + 1]
+            for successor in (*onwards, targets.get(place, place)):
+                if successor > place:
+                    best[successor] = max(best.get(successor, after), after)
+    work, length = best.get(last, (0, 0))
+    return work + works[last] * (last in best), 1 - length
 
 
 def leanest_loop(assembly: str) -> tuple[float, str]:
     """Instructions for a unit of work in the loop that needs fewest, and that unit.
 
-    Edge tiles run in other loops, with masks, so the leanest is the steady one. The work is matrix
-    products or, in a kernel without any, loads.
+    Edge tiles take other loops and branches, with masks, so the leanest way is the steady one. The
+    work is matrix products or, in a kernel without any, loads.
     """
-    loops = list(_loops_then_all(assembly))
+    code, targets = _parse(assembly)
+    loops = [(target, place) for place, target in targets.items() if target <= place]
     units = ((_multiply_adds, 1e6, "million multiply-adds"), (_loaded_bytes, 16, "16-byte load"))
     for work_of, size, unit in units:
-        costs = [size * len(loop) / work for loop in loops if (work := sum(map(work_of, loop)))]
-        if costs:
+        works = [work_of(instruction) for instruction in code]
+        passes = [_shortest_pass(code, targets, works, *loop) for loop in loops]
+        if costs := [
+            size * length / work for work, length in (*passes, (sum(works), len(code))) if work
+        ]:
             return min(costs), unit
-    return len(loops[-1]), "wave"
+    return len(code), "wave"

@@ -146,7 +146,8 @@ def test_estimates_rank_by_spills_then_occupancy_then_instructions():
 def test_the_leanest_loop_is_counted():
     product = "\tv_mfma_f32_16x16x16_f16 a, b, c\n"
     masked = f".LBB0_1:\n{product}\tv_cmp x\n\tv_cndmask x\n\ts_cbranch_scc1 .LBB0_1\n"
-    steady = f".LBB0_2:\n{product}{product}\ts_cbranch_scc1 .LBB0_2\n"
-    assert leanest_loop(f"\ts_nop\n{masked}{steady}")[0] == pytest.approx(3e6 / (2 * 16**3))
+    on_edges = "\ts_cbranch_scc0 .LBB0_3\n\tv_cmp x\n.LBB0_3:\n"
+    steady = f".LBB0_2:\n{product}{on_edges}{product}\ts_cbranch_scc1 .LBB0_2\n"
+    assert leanest_loop(f"\ts_nop\n{masked}{steady}")[0] == pytest.approx(4e6 / (2 * 16**3))
     ptx = "$L__BB0_1:\n\tld.global.v2.b32 {a, b}, [p];\n\tadd.s32 a;\n\t@%p1 bra \t$L__BB0_1;\n"
     assert leanest_loop(ptx) == (6, "16-byte load")
