@@ -21,7 +21,9 @@ _SECTOR = 32  # bytes; memory is written much faster in whole, aligned pieces of
 _BANK = 4  # bytes
 _LONG = 8  # tiles along an axis that make a ragged last one harmless
 _NARROW = (4, 16)  # tile sides for an axis as short as an image's colours
-_LARGE = 1 << 22  # elements in a matrix that is worth a kernel for its own strides
+_SMALLEST = 32  # tile side otherwise
+_SKEWED = 64  # rows that a tile needs to be worth a halo
+_LARGE = 1 << 22  # elements in a copy that is worth a kernel of its own
 _THREADS = 256
 # Rows and columns, by the bytes in an element.
 _ALIGNED = {1: (128, 128), 2: (128, 128), 4: (64, 64), 8: (32, 64)}
@@ -96,19 +98,25 @@ def cut(arch: str, dims: Sequence[Dim], word: int, alignments: tuple[int, int]) 
     aligned = vector > 1 and vector * word >= _WIDEST // 2
     sides = (_ALIGNED if aligned else _UNALIGNED)[word]
     _grow(rows, columns, batch, sides, _LONG if aligned else 1)
-    height, width = _narrowed(*sides, _extent(rows), _extent(columns), vector)
+    down, across = _extent(rows), _extent(columns)
+    large = down * across * _extent(batch) >= _LARGE
+    if large and down * across <= _THREADS:  # too few elements to keep a workgroup busy
+        return _straight(_merged(dims)[:-1], written, word, 1, waves)
+    height, width = _narrowed(*sides, down, across, vector)
+    if large and (height, width) == sides:
+        height, width = _fitted(height, down), _fitted(width, across)
     tiles, axes = PermuteTiles(waves, height, width), (batch, rows, columns)
     # A few columns of wide words, turned in vectors, would meet in the same banks.
     if aligned and (word < _BANK or width not in _NARROW):
         return _cut(axes, word, tiles, loads=vector, stores=vector)
-    if written.target != 1 or height in _NARROW:
+    if written.target != 1 or height < _SKEWED:
         return _cut(axes, word, tiles)
     stores, skew = min(max(_BANK // word, 1), alignments[1]), _SECTOR // word
     # Loads of two bytes are too slow, and an odd drift spreads a column over all banks.
     loads = _WIDEST // word
     drifts = stores == word == 2 and read.source == 1 and written.source % 2 and len(rows) == 1
-    large = width not in _NARROW and _extent(rows) * _extent(columns) >= _LARGE
-    if drifts and large and math.gcd(alignments[0], *(dim.source for dim in batch)) == loads:
+    starts_aligned = math.gcd(alignments[0], *(dim.source for dim in batch)) == loads
+    if large and drifts and starts_aligned and across > _DRIFTING[1]:
         tiles, drift = PermuteTiles(waves, *_DRIFTING), written.source % loads
         return _cut(axes, word, tiles, loads=loads, stores=stores, skew=skew, drift=drift)
     return _cut(axes, word, tiles, stores=stores, skew=skew)
@@ -170,6 +178,10 @@ def _narrowed(height: int, width: int, rows: int, columns: int, least: int) -> t
         if least <= side >= min(rows, columns) and max(rows, columns) >= length:
             return (side, length) if rows < columns else (length, side)
     return height, width
+
+
+def _fitted(side: int, extent: int) -> int:
+    return min(side, max(1 << (extent - 1).bit_length(), _SMALLEST))
 
 
 def _describe(axis: Sequence[Dim]) -> Axis:

@@ -31,6 +31,9 @@ def read_problems(source: str | os.PathLike[str]) -> Iterator[Entry]:
         name, text = "key", source
     else:
         name, text = str(source), _decoded(Path(source).read_bytes())
+    if "\0" in text:
+        yield Entry(name, None, "it is not a text file")
+        return
     lines = [(n, line) for n, line in enumerate(re.split(r"\r*\n|\r", text), 1) if cleaned(line)]
     if not lines:
         yield Entry(name, None, "there is no problem in it")

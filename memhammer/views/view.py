@@ -187,7 +187,9 @@ def _permuted(layout: Layout, *order: int) -> Layout:
 def _each_once(given: Sequence[int], ndim: int, name: str) -> list[int]:
     dims = [dim + ndim if dim < 0 else dim for dim in given]
     if sorted(dims) != list(range(ndim)):
-        raise ValueError(f"'{name}' must name each of the {ndim} dimensions once, not {list(given)}")
+        raise ValueError(
+            f"'{name}' must name each of the {ndim} dimensions once, not {list(given)}"
+        )
     return dims
 
 

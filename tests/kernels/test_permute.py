@@ -79,6 +79,13 @@ def test_large_odd_matrices_load_whole_vectors(arch, columns, monkeypatch):
     assert launch.lds_conflicts == 0 and "16 bytes" in str(launch.report)
 
 
+@pytest.mark.parametrize("shape", [(3, 32, 24), (3, 31, 61), (40, 3, 5)])
+def test_large_batches_of_small_matrices_get_small_tiles(shape, monkeypatch):
+    monkeypatch.setattr(permute_tiles, "_LARGE", 1)
+    launch = permuted(noise(shape), (0, 2, 1))
+    assert launch.lds_conflicts == 0 and launch.grid[0] <= 3
+
+
 def test_both_sides_move_whole_vectors():
     text = launch_for((256, 256), (1, 0)).assembly
     assert "global_load_dwordx4" in text and "global_store_dwordx4" in text
