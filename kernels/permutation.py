@@ -12,6 +12,7 @@ import memhammer as mh
 from memhammer.layout import Layout
 from memhammer.problems import PermuteProblem
 from memhammer.schedules import tuned
+from memhammer.schedules._repeats import replayed
 from memhammer.schedules.permute_tiles import Dim, Recipe, cut
 from memhammer.views import View, as_view, buffers
 
@@ -29,6 +30,7 @@ def _program(arch: str, recipe: Recipe) -> Any:
     return permutation.transpose_unaligned(recipe)
 
 
+@replayed
 def permute(x: Any, order: Sequence[int], *, out: Any = None) -> Any:
     """A new contiguous tensor whose dimension i is dimension `order[i]` of `x`, bit for bit.
 

@@ -24,6 +24,7 @@ _NARROW = (4, 16)  # tile sides for an axis as short as an image's colours
 _SMALLEST = 32  # tile side otherwise
 _SKEWED = 64  # rows that a tile needs to be worth a halo
 _LARGE = 1 << 22  # elements in a copy that is worth a kernel of its own
+_INT32 = 1 << 30  # the longest axis that is indexed in 32 bits, with room for its last tile
 _THREADS = 256
 # Rows and columns, by the bytes in an element.
 _ALIGNED = {1: (128, 128), 2: (128, 128), 4: (64, 64), 8: (32, 64)}
@@ -109,7 +110,7 @@ def cut(arch: str, dims: Sequence[Dim], word: int, alignments: tuple[int, int]) 
     # A few columns of wide words, turned in vectors, would meet in the same banks.
     if aligned and (word < _BANK or width not in _NARROW):
         return _cut(axes, word, tiles, loads=vector, stores=vector)
-    if written.target != 1 or height < _SKEWED:
+    if written.target != 1 or height < _SKEWED or height * word < 32 * _BANK:
         return _cut(axes, word, tiles)
     stores, skew = min(max(_BANK // word, 1), alignments[1]), _SECTOR // word
     # Loads of two bytes are too slow, and an odd drift spreads a column over all banks.
@@ -133,7 +134,7 @@ def _straight(batch: list[Dim], inner: Dim, word: int, vector: int, waves: int) 
 
 
 def _cut(axes: Sequence[list[Dim]], word: int, tiles: PermuteTiles, **accesses: int) -> Cut:
-    index = "int32" if max(map(_extent, axes)) < 1 << 30 else "int64"
+    index = "int32" if max(map(_extent, axes)) < _INT32 else "int64"
     batch, rows, columns = map(_describe, axes)
     recipe = Recipe(word, index, batch, rows, columns, tiles, **accesses)
     return Cut(recipe, list(itertools.chain(*axes)))

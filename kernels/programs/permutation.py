@@ -37,6 +37,10 @@ class _Axis:
         return index if dense else nested_offset(index, self.sizes, self.target_strides)
 
 
+def _int32(value: Any) -> Any:
+    return T.cast(value, "int32")
+
+
 def _assume_multiples(values: Iterable[Any], vector: int) -> None:
     for value in values if vector > 1 else ():
         T.evaluate(T.assume(value % vector == 0))
@@ -57,7 +61,7 @@ def copy(recipe: Recipe) -> Any:
         _assume_multiples([source_first, *batch.source_strides, *columns.source_strides], VECTOR)
         _assume_multiples([target_first, *batch.target_strides, *columns.target_strides], VECTOR)
         across = T.meta_var(T.ceildiv(columns.extent, COLUMNS))
-        for block in T.thread_binding(batch.extent * across, thread="blockIdx.x"):
+        for block in T.thread_binding(_int32(batch.extent * across), thread="blockIdx.x"):
             left = T.meta_var(block % across * COLUMNS)
             read = T.meta_var(source_first + batch.source(block // across))
             write = T.meta_var(target_first + batch.target(block // across))
@@ -91,7 +95,7 @@ def transpose(recipe: Recipe) -> Any:
         _assume_multiples([rows.sizes[-1], columns.sizes[-1]], VECTOR)
         down = T.meta_var(T.ceildiv(rows.extent, ROWS))
         across = T.meta_var(T.ceildiv(columns.extent, COLUMNS))
-        for block in T.thread_binding(batch.extent * across * down, thread="blockIdx.x"):
+        for block in T.thread_binding(_int32(batch.extent * across * down), thread="blockIdx.x"):
             top = T.meta_var(block % down * ROWS)
             left = T.meta_var(block // down % across * COLUMNS)
             read = T.meta_var(source_first + batch.source(block // down // across))
@@ -144,8 +148,8 @@ def transpose_unaligned(recipe: Recipe) -> Any:
 
     @T.inline
     def store(out, tile, rows, line, top, i, j, guarded):
-        early = T.meta_var(T.cast(line % SKEW, "int32"))
-        if not guarded or (top + i >= early and top + i - early < rows.extent):
+        early = T.meta_var(_int32(line % SKEW))
+        if not guarded or (top + i - early >= 0 and top + i - early < rows.extent):
             out[line // SKEW * SKEW + rows.target(top + i)] = tile[
                 HALO + i - early, j + shift(i - early)
             ]
@@ -161,7 +165,7 @@ def transpose_unaligned(recipe: Recipe) -> Any:
         _assume_multiples([source_first, *batch.source_strides], LOADS)
         down = T.meta_var(T.ceildiv(rows.extent + SKEW - 1, ROWS))
         across = T.meta_var(T.ceildiv(columns.extent, WIDTH))
-        for block in T.thread_binding(batch.extent * across * down, thread="blockIdx.x"):
+        for block in T.thread_binding(_int32(batch.extent * across * down), thread="blockIdx.x"):
             top = T.meta_var(block % down * ROWS)
             left = T.meta_var((across - 1 - block // down % across) * WIDTH)  # slow edge first
             read = T.meta_var(source_first + batch.source(block // down // across))
@@ -194,8 +198,8 @@ def transpose_unaligned(recipe: Recipe) -> Any:
                                     False,
                                 )
                     else:
-                        height = T.meta_var(T.min(rows.extent - top, ROWS) + HALO)
-                        width = T.meta_var(T.min(columns.extent - left, WIDTH))
+                        height = T.meta_var(_int32(T.min(rows.extent - top, ROWS)) + HALO)
+                        width = T.meta_var(_int32(T.min(columns.extent - left, WIDTH)))
                         while loaded * EDGE_ROWS < height:
                             with T.sblock("load_edge"):
                                 T.sblock_attr({"auto_copy": 1, "vector_bytes": recipe.word})

@@ -175,6 +175,14 @@ def test_offsets_beyond_32_bits():
 
 
 @pytest.mark.parametrize(
+    ("shape", "order"), [((2, 24, 40), (0, 2, 1)), ((259, 67), (1, 0)), ((7, 3, 9), (1, 0, 2))]
+)
+def test_sizes_beyond_32_bits(shape, order, monkeypatch):
+    monkeypatch.setattr(permute_tiles, "_INT32", 1)
+    permuted(noise(shape), order)
+
+
+@pytest.mark.parametrize(
     ("shape", "order"), [((72, 136), (1, 0)), ((67, 35), (1, 0)), ((3, 5, 8), (1, 0, 2))]
 )
 def test_machine_code(shape, order):
