@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -38,12 +39,12 @@ class Nest(Store):
         old = (self.target,) if self.reduce else ()
         return (self.guard, *self.indices, self.value, *old)
 
-    @property
+    @functools.cached_property
     def target(self) -> Expr:
         """The element written, as a load."""
         return ops.load(self.buffer, self.indices)
 
-    @property
+    @functools.cached_property
     def sources(self) -> list[Expr]:
         return loads(self.guard, *self.indices, self.value)
 
@@ -57,6 +58,10 @@ class Nest(Store):
 
     def tiles(self) -> list[Expr]:
         """Its accesses to register tiles that move with an axis, the target first."""
+        return list(self._tiles)
+
+    @functools.cached_property
+    def _tiles(self) -> list[Expr]:
         accesses = [self.target, *self.sources]
         return [a for a in accesses if a.value.in_registers and not a.vars.isdisjoint(self.axes)]
 

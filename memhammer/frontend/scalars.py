@@ -5,9 +5,9 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator
 
-from memhammer.ir import ops
+from memhammer.ir import dtypes, intrinsics, ops
 from memhammer.ir.expr import Buffer, Expr, const, var, var_like
-from memhammer.ir.rewrite import substitute, transform
+from memhammer.ir.rewrite import substitute, transform, walk
 from memhammer.ir.stmt import (
     Alloc,
     Body,
@@ -24,6 +24,8 @@ from memhammer.ir.stmt import (
     with_exprs,
 )
 
+_BARRIERS = (intrinsics.BARRIER, intrinsics.WAVE_SYNC)  # mean nothing to loops that run in order
+
 
 def is_scalar(buffer: Buffer) -> bool:
     return buffer.in_registers and all(size.value == 1 for size in buffer.shape)
@@ -33,10 +35,13 @@ def inline_scalars(body: Body) -> Body:
     """Replace each scalar that is assigned once by its value, or by a name if that reads memory."""
     stores: dict[Buffer, int] = {}
     for stmt in statements(body):
+        if any(dtypes.split(part.dtype)[1] > 1 for part in walk(*stmt.exprs())):
+            fix = "write it as a loop; copies are vectorized for you"
+            raise stmt.site.error("a value is a vector", fix, getattr(stmt, "buffer", None))
         if isinstance(stmt, Store):
             stores[stmt.buffer] = stores.get(stmt.buffer, 0) + 1
-        elif isinstance(stmt, Effect):
-            fix = "the compiler places barriers and picks instructions; write plain loops"
+        elif isinstance(stmt, Effect) and stmt.value.value not in _BARRIERS:
+            fix = "the compiler picks instructions; write plain loops"
             raise stmt.site.error(f"the call '{stmt.value.value}' is not part of the language", fix)
     names: dict[Expr, Expr] = {}
     scalars: dict[Buffer, Expr] = {}
@@ -52,7 +57,7 @@ def inline_scalars(body: Body) -> Body:
         constant = _assigned_once(block, stores)
         for original in block:
             stmt = with_exprs(original, resolve)
-            if isinstance(stmt, Alloc) and stmt.buffer in constant:
+            if isinstance(stmt, Effect) or (isinstance(stmt, Alloc) and stmt.buffer in constant):
                 continue
             if isinstance(stmt, Let) or (isinstance(stmt, Store) and stmt.buffer in constant):
                 value = stmt.value

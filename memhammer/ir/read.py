@@ -306,7 +306,7 @@ class _Reader:
     def expr(self, node: Any) -> Expr:
         kind = type(node).__name__
         if kind in _BINARY:
-            return ops.binary(_BINARY[kind], self.expr(node.a), self.expr(node.b))
+            return self._binary(_BINARY[kind], node.a, node.b)
         match kind:
             case "Var":
                 if node not in self.values:
@@ -320,11 +320,9 @@ class _Reader:
             case "Cast":
                 return ops.cast(self.expr(node.value), self._checked(_dtype(node)))
             case "GT" | "GE":
-                return ops.binary(
-                    "lt" if kind == "GT" else "le", self.expr(node.b), self.expr(node.a)
-                )
+                return self._binary("lt" if kind == "GT" else "le", node.b, node.a)
             case "NE":
-                return ops.negate(ops.eq(self.expr(node.a), self.expr(node.b)))
+                return ops.negate(self._binary("eq", node.a, node.b))
             case "And" | "Or":
                 return (ops.all_of if kind == "And" else ops.any_of)(
                     map(self.expr, (node.a, node.b))
@@ -348,6 +346,12 @@ class _Reader:
             case "Call" if _op_name(node):
                 return self._call(_op_name(node), list(node.args), _dtype(node))
         raise self.site.error(f"{kind} expressions are not supported", "use plain arithmetic")
+
+    def _binary(self, op: str, left: Any, right: Any) -> Expr:
+        a, b = self.expr(left), self.expr(right)
+        if dtypes.split(a.dtype)[1] > 1:
+            raise self.site.error("arithmetic on vectors is not supported", "write it as a loop")
+        return ops.binary(op, a, b)
 
     def _call(self, name: str, args: list[Any], dtype: str) -> Expr:
         if name == "tvm_storage_sync":

@@ -34,7 +34,7 @@ _State = frozenset[_Touch]
 
 @dataclass(frozen=True)
 class _Scope:
-    owned: Set[Buffer]
+    owned: frozenset[Buffer]
     loops: tuple[Expr | None, ...] = ()
     divergent: bool = False
 
@@ -43,12 +43,13 @@ class Barriers:
     def __init__(
         self, body: Body, tiles: Mapping[Buffer, SharedTile], scratch: Set[Buffer], per_thread: bool
     ) -> None:
-        self.tiles, self.scratch, self.per_thread = tiles, scratch, per_thread
+        self.tiles, self.scratch, self.per_thread = tiles, frozenset(scratch), per_thread
         everything = list(statements(body))
         self.written = {buffer for buffer, writes in effects(*everything) if writes}
         self.names = {stmt.var for stmt in everything if isinstance(stmt, Let)}
         self.at_jumps: _State = frozenset()
         self.added = 0
+        self.complete: dict[tuple[Control, _State, _Scope], tuple[_State, _State]] = {}
 
     def place(self, body: Body) -> Body:
         return self._block(body, frozenset(), _Scope(self.scratch))[0]
@@ -161,6 +162,20 @@ class Barriers:
         return found
 
     def _control(self, stmt: Control, state: _State, scope: _Scope) -> tuple[Control, _State]:
+        """Remembers what needs no more barriers, or nested loops would take exponential time."""
+        key, outer, added = (stmt, state, scope), self.at_jumps, self.added
+        if key not in self.complete:
+            self.at_jumps = frozenset()
+            changed, end = self._inside(stmt, state, scope)
+            if added != self.added:
+                self.at_jumps |= outer
+                return changed, end
+            self.complete[key] = end, self.at_jumps
+        end, at_jumps = self.complete[key]
+        self.at_jumps = outer | at_jumps
+        return stmt, end
+
+    def _inside(self, stmt: Control, state: _State, scope: _Scope) -> tuple[Control, _State]:
         scope = dataclasses.replace(scope, divergent=scope.divergent or stmt.divergent)
         if isinstance(stmt, Phase):
             inner = dataclasses.replace(scope, owned=stmt.owned | self.scratch)

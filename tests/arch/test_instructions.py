@@ -13,7 +13,10 @@ ROLES = {"A": "mk", "B": "kn", "D": "mn"}
 def table(instruction, matrix):
     fragment = getattr(instruction, matrix.lower())
     return [
-        [[fragment.coordinate(r, lane, slot) for r in ROLES[matrix]] for slot in range(fragment.count)]
+        [
+            [fragment.coordinate(r, lane, slot) for r in ROLES[matrix]]
+            for slot in range(fragment.count)
+        ]
         for lane in range(1 << len(fragment.lanes))
     ]
 

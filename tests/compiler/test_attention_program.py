@@ -23,7 +23,9 @@ def attention(tmp_path_factory):
     def load(sizes, dtype):
         text = reference_file("cases/tile_attention.py").read_text()
         pages = 100 // int(sizes.split(",")[2]) + 3
-        text = text.replace(USUAL, sizes).replace("100, 9", f"100, {pages}").replace("float16", dtype)
+        text = (
+            text.replace(USUAL, sizes).replace("100, 9", f"100, {pages}").replace("float16", dtype)
+        )
         path = tmp_path_factory.mktemp("attention") / "program.py"
         path.write_text(text)
         names = {"__name__": "program", "ml_dtypes": ml_dtypes}

@@ -269,4 +269,6 @@ def test_a_tile_that_fills_64_kib(arch):
     arguments = {"A": data(256, 256, dtype="float32"), "B": np.zeros((256, 256), "float32")}
     lowered, launch = checked(body, arguments, arch, waves=8, groups=2)
     assert lowered.load_types("A") == lowered.store_types("B") == {"float32x4"}
-    assert re.search(r"global_load_(dwordx4|b128)|ld\.global\S*\.(v4\.b32|v2\.b64)", launch.assembly)
+    assert re.search(
+        r"global_load_(dwordx4|b128)|ld\.global\S*\.(v4\.b32|v2\.b64)", launch.assembly
+    )

@@ -401,6 +401,33 @@ CASES = {
         {"A": numbers(64, dtype="uint32"), "B": numbers(64, dtype="uint8")},
         "copy c: i in 64\n  B[i] = T.uint8((A[i] - T.uint32(5)) * T.uint32(2654435761) >> T.uint32(20))",
     ),
+    "a transposed convolution": (LINE, "for i, k in T.grid(60, 4):\n  B[i + k] += A[i]"),
+    "recurrences that are no reductions": (
+        LINE,
+        "for i in range(5):\n  B[0] *= A[i]\n  B[2] = A[i] - B[2]\n  B[3] = B[3] * 2 + A[i]",
+    ),
+    "deeply nested loops": (
+        LINE | {"n": 1},
+        'S = shared(2, dtype="int32")\n'
+        + "for p, q, r, s, t, u, v, w, x, y in T.grid(n, n, n, n, n, n, n, n, n, 2):\n"
+        + "  waves:\n    S[ty] = B[1 - ty]\n  waves:\n    B[ty] = S[ty] + A[ty]",
+    ),
+    "a mask that a product needs in two layouts": (
+        {"A": data(16, 16), "t": numbers(16), "B": floats(16, 16)},
+        """
+        X, Z = a(16, 16), accumulator(16, 16, dtype="float32")
+        S = shared(16, 16)
+        for i, j in T.grid(16, 16):
+          X[i, j] = A[i, j]
+          S[i, j] = A[j, i]
+          Z[i, j] = B[i, j]
+        for i, j, k in T.grid(16, 16, 16):
+          if t[j] >= 0 and t[i] < 5:
+            Z[i, j] += T.float32(X[i, k]) * T.float32(S[k, j])
+        for i, j in T.grid(16, 16):
+          B[i, j] = Z[i, j]
+        """,
+    ),
     "packed nibbles": (
         {"A": numbers(8, 8) * 123456789, "B": data(8, 64)},
         "copy c: i, j in 8, 64\n  B[i, j] = T.float16(A[i, j // 8] >> j % 8 * 4 & 15)",

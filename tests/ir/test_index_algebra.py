@@ -19,7 +19,11 @@ def formula(rng, depth):
     """An expression, and its value at every point."""
     if not depth:
         number, variable = rng.randint(-9, 33), rng.choice(VARIABLES)
-        return (const(number), np.array(number)) if rng.random() < 0.2 else (variable, POINTS[variable])
+        return (
+            (const(number), np.array(number))
+            if rng.random() < 0.2
+            else (variable, POINTS[variable])
+        )
     a, x = formula(rng, depth - 1)
     op = rng.choice([*NUMBERS, *["add", "mul", "floordiv", "floormod"] * 3, "widen"])
     if op == "widen":

@@ -9,7 +9,9 @@ from memhammer.layout import LaneLayout, Swizzle
 
 BITS = st.permutations([None, None, *itertools.product(range(2), range(4))])
 FLIPS = st.lists(st.integers(1, 9), unique=True).flatmap(
-    lambda positions: st.tuples(*(st.tuples(st.just(p), st.integers(1, 2**p - 1)) for p in positions))
+    lambda positions: st.tuples(
+        *(st.tuples(st.just(p), st.integers(1, 2**p - 1)) for p in positions)
+    )
 )
 
 

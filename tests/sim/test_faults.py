@@ -30,7 +30,11 @@ def assert_caught(func, arch, arguments, what, buffer=None):
 
 IN_PROGRAMS = {
     "read past the end": ("copy c: j in 64\n  B[0, j] = A[t[0], j]", "out-of-bounds read", "A"),
-    "write before the start": ("copy c: j in 64\n  B[t[1], j] = A[0, j]", "out-of-bounds write", "B"),
+    "write before the start": (
+        "copy c: j in 64\n  B[t[1], j] = A[0, j]",
+        "out-of-bounds write",
+        "B",
+    ),
     "past a tile": (through_shared(store="B[i, j] = S[i + t[0], j]"), "out-of-bounds read", "S"),
     "part of a tile unwritten": (through_shared("if i < 60: S[i, j] = A[i, j]"), "unwritten", "S"),
     "a tile never written": ("S = shared(64)\ncopy c: j in 64\n  B[0, j] = S[j]", "unwritten", "S"),
