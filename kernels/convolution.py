@@ -23,6 +23,7 @@ from memhammer.kernels._product import (
 )
 from memhammer.layout import Layout
 from memhammer.problems import ConvProblem
+from memhammer.schedules._repeats import replayed
 
 
 class _Digit(NamedTuple):
@@ -33,6 +34,7 @@ class _Digit(NamedTuple):
     step: int = 1
 
 
+@replayed
 def conv2d(
     x: Any,
     weight: Any,

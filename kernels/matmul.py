@@ -15,8 +15,10 @@ from memhammer.kernels._product import (
 )
 from memhammer.layout import Layout
 from memhammer.problems import GemmProblem
+from memhammer.schedules._repeats import replayed
 
 
+@replayed
 def gemm(a: Any, b: Any, *, bias: Any = None, epilogue: Epilogue = None, out: Any = None) -> Any:
     """`epilogue(a @ b + bias)`, summed in float32.
 

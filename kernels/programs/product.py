@@ -39,10 +39,17 @@ def scheduled_product(product: Product, tiles: GemmTiles) -> Any:
     if numbers.move_along_k():
         sch.annotate(k_step, "num_stages", tiles.stages)
     scope = "local" if product.a.dtype == "float32" else "wmma.accumulator"
-    finish = write_at(sch, i_wave, multiply, 0, scope)
-    sch.reverse_compute_inline(sch.get_sblock("finish"))
+    copy = write_at(sch, i_wave, multiply, 0, scope)
+    finish = sch.get_sblock("finish")
+    # Beside all the sums, registers have no room for a bias that is loaded under a guard.
+    n = product.sizes[2]
+    early = not product.bias or (n.unit if isinstance(n, Given) else n) % tiles.shape[1] == 0
+    if early:
+        sch.reverse_compute_inline(finish)
     # A lane holds few neighbours, so the result passes through shared memory for wide stores.
-    write_at(sch, i_tile, finish, 0, "shared")
+    write_at(sch, i_tile, copy, 0, "shared")
+    if not early:
+        sch.reverse_compute_inline(finish)
     sch.reverse_compute_inline(sch.get_sblock("scatter"))
     sch.bind(sch.fuse(g, band, j_tile, i_tile, preserve_unit_iters=True), "blockIdx.x")
     func = sch.mod["main"]

@@ -136,6 +136,11 @@ def _tile_edges(body: Body, kernel: Kernel) -> Iterator[tuple[Buffer, set[_Edge]
         varying |= set() if tile.in_registers else set(kernel.units.values())
         candidates = {edge for nest in nests for edge in _edges_of(nest, varying)}
         kept = {e for e in candidates if all(e.at(n.target) in _comparisons(n) for n in nests)}
+        if kept and not tile.in_registers:
+            # With no reader that stops at an edge, zeros would only hide a read of unset memory.
+            readers = [n for found in writers.values() for n in found]
+            reads = [(x, _comparisons(n)) for n in readers for x in n.sources if x.value is tile]
+            kept = {e for e in kept if any(e.at(x) in known for x, known in reads)}
         yield tile, kept
     for stmt in body:
         for inner in stmt.bodies():

@@ -117,6 +117,14 @@ def test_an_epilogue_sees_the_current_value_of_what_it_captures():
             assert kernels.gemm(a, a, epilogue=scaled).item() == scale[0]
 
 
+def test_offsets_beyond_32_bits():
+    memory = torch.empty((1 << 31) + 64, dtype=torch.half)  # only a few pages are ever touched
+    a, b = memory.as_strided((3, 16), ((1 << 30) + 8, 1)), whole_numbers((16, 8), torch.half)
+    a.copy_(whole_numbers((3, 16), torch.half, 1))
+    with mh.simulate("gfx942"):
+        assert torch.equal(kernels.gemm(a, b), (a.float() @ b.float()).half())
+
+
 def test_empty_sizes():
     with mh.simulate("gfx942"):
         assert kernels.gemm(torch.ones(0, 4), torch.ones(4, 3)).shape == (0, 3)
@@ -188,4 +196,6 @@ def test_on_the_gpu():
 def test_large_ragged_tiles_on_the_gpu(left, right):
     a, b = (whole_numbers((2504, 2504), torch.half, seed).cuda() for seed in (1, 2))
     a, b = a if left == "rows" else a.T, b if right == "rows" else b.T
-    assert torch.equal(kernels.gemm(a, b), (a.double() @ b.double()).half())
+    for _ in range(3):  # the later calls are replayed
+        result = kernels.gemm(a, b, bias=a[0], epilogue="relu")
+        assert torch.equal(result, (a.double() @ b.double() + a[0]).relu().half())
