@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 
+import memhammer as mh
 from memhammer.kernels import prefill, split
 from memhammer.kernels.call import Call, Config
 from memhammer.schedules import tuned
@@ -84,5 +86,6 @@ def _build_the_rest(call: Call) -> None:
             segments,
             merge,
         ):
-            _ = program.binary
+            with contextlib.suppress(mh.CompileError):  # a bundle may hold only what is used
+                _ = program.binary
     _built.add((call.arch, call.config))

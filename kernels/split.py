@@ -45,7 +45,10 @@ def programs(call: Call) -> Programs:
 
 @functools.lru_cache(maxsize=1024)
 def _programs(arch: str, c: Config, even_kv_heads: bool, generation: Hashable) -> Programs:
-    default = schedule.decode_tiles(arch, max(c.size, c.value_size), c.group, even_kv_heads)
+    size, odd_pages = max(c.size, c.value_size), c.page_size % 16 > 0
+    converts = c.cache_dtype != c.dtype or 1 in (c.cache_step, c.query_step)
+    heavy = odd_pages or converts or c.windowed or not c.plain
+    default = schedule.decode_tiles(arch, size, c.group, even_kv_heads, heavy)
     key = f"{prefill.problem_key(c)} -decode -kv_heads_per_wave {default.heads}"
     tiles = tuned.tuned(key, arch, default)
     merge = _merge(arch, c.dtype, c.value_size, c.query_step, not c.page_size, c.lse)

@@ -81,7 +81,7 @@ _HOPPER = (
     replace(_DIRECT, keys=32),
     _DIRECT,
     replace(_SHARED, resident=1),
-    replace(_WIDE, slices=2, resident=1, shortest=64),
+    replace(_WIDE, slices=2, resident=1, shortest=32),
 )
 _HEAD_SIZES = (64, 128, 256, 512)
 # For each family, the tiles for heads up to those sizes, and the compute units of a simulated chip.
@@ -95,12 +95,24 @@ _FAMILIES = {
     "hopper": (_HOPPER, 132),
     "hopper_wgmma": (_HOPPER, 132),
 }
-_MOST_DOT_ROWS = 2
+# Where a group of one does better with other tiles.
+_UNGROUPED = {(family, 128): replace(_SHARED, stages=3) for family in ("hopper", "hopper_wgmma")}
+_MOST_DOT_ROWS, _MOST_DOT_ELEMENTS = 2, 512
 
 
-def decode_tiles(arch: str, head_size: int, group: int, even_kv_heads: bool) -> DecodeTiles:
-    chip = lookup(arch)
-    tiles = _FAMILIES[chip.family][0][bisect.bisect_left(_HEAD_SIZES, head_size)]
+def decode_tiles(
+    arch: str, head_size: int, group: int, even_kv_heads: bool, heavy: bool = False
+) -> DecodeTiles:
+    """`heavy` says that options or the cache's layout need registers of their own."""
+    chip, bracket = lookup(arch), bisect.bisect_left(_HEAD_SIZES, head_size)
+    tiles = _FAMILIES[chip.family][0][bracket]
+    if group == 1:
+        tiles = _UNGROUPED.get((chip.family, _HEAD_SIZES[bracket]), tiles)
+    if heavy and chip.family in ("rdna3", "rdna4"):
+        tiles = replace(
+            _WIDE, slices=max(tiles.slices, 2), stages=tiles.stages, dot_keys=tiles.dot_keys // 2
+        )
+    dots = group <= _MOST_DOT_ROWS and group * head_size <= _MOST_DOT_ELEMENTS
     fewest_rows = min(instruction.size("n") for instruction in chip.matrix)
     rows = fewest_rows if group * MOST_QUERIES <= fewest_rows else tiles.rows
     bands = 1
@@ -112,7 +124,7 @@ def decode_tiles(arch: str, head_size: int, group: int, even_kv_heads: bool) -> 
         bands=bands,
         shared_keys=tiles.shared_keys or bands > 1,
         heads=tiles.heads if even_kv_heads else 1,
-        dot_keys=tiles.dot_keys if group <= _MOST_DOT_ROWS else 0,
+        dot_keys=tiles.dot_keys if dots else 0,
     )
 
 

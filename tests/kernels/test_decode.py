@@ -32,6 +32,13 @@ def names(batch, **changes):
     return [launch.kernel for launch in run(batch.build(), **changes)]
 
 
+def random_decodes(seed):
+    rng = random.Random(seed)
+    queries = {most: rng.choice([1, 1, rng.randint(0, 8)]) for most in (9, 1300, 200)}
+    lengths = [(n, n + rng.randrange(most)) for most, n in queries.items()]
+    return replace(random_batch(seed), lengths=((1, 3), *lengths))
+
+
 def plan(batch, arch="sm_90a"):
     """The arguments of the first pass, as a launcher gets them."""
     seen = []
@@ -49,13 +56,8 @@ def test_mixed_query_lengths_in_several_segments(arch):
 
 @pytest.mark.parametrize("seed", range(120 if THOROUGH else 3))
 def test_random_shapes_layouts_and_options(seed):
-    rng, archs = random.Random(seed), (*ARCHS, "gfx1201", "gfx950", "sm_80")
-    queries = [rng.choice([1, 1, rng.randint(0, 8)]) for _ in range(3)]
-    lengths = [
-        (n, n + rng.randrange(most)) for n, most in zip(queries, (9, 1300, 200), strict=True)
-    ]
-    batch = replace(random_batch(seed), lengths=((1, 3), *lengths))
-    run(batch.build(), archs[seed % len(archs)], entry=kernels.decode_attention)
+    archs = (*ARCHS, "gfx1201", "gfx950", "sm_80")
+    run(random_decodes(seed).build(), archs[seed % len(archs)], entry=kernels.decode_attention)
 
 
 def test_sinks_count_once_and_hidden_segments_weigh_nothing():
@@ -161,3 +163,42 @@ def test_machine_code(arch):
     executed = " ".join(first.result["opcodes"])
     for wanted in ("dot2", "mfma|wmma", "global_load_(b128|dwordx4)", "s_load"):
         assert re.search(wanted, executed), wanted
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [64, 128, 256, 512])
+def test_a_graph_replays_other_lengths_with_the_same_bits(size):
+    batch = replace(SMALL, size=size, scale=size**-0.5, lengths=((1, 9000), (4, 33), (2, 2500)))
+    built = batch.build(device="cuda")
+    given, lengths = built.arguments, built.arguments["seqused_k"].clone()
+    kernels.decode_attention(**given)
+    eager = given["out"].clone()
+    given["seqused_k"].fill_(4)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        kernels.decode_attention(**given | {"max_seqlen_k": 4})
+    given["seqused_k"].copy_(lengths)
+    given["out"].fill_(torch.nan)
+    graph.replay()
+    built.check()
+    assert torch.equal(given["out"], eager)
+
+
+@pytest.mark.gpu
+def test_streams_run_side_by_side():
+    batch = replace(SMALL, lengths=((1, 20000), (3, 700)))
+    pairs = [(torch.cuda.Stream(), batch.build(seed, "cuda")) for seed in range(2)]
+    torch.cuda.synchronize()
+    for stream, built in pairs * 50:
+        with torch.cuda.stream(stream):
+            kernels.decode_attention(**built.arguments)
+    torch.cuda.synchronize()
+    for _, built in pairs:
+        built.check()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(16))
+def test_random_batches_on_the_gpu(seed):
+    built = random_decodes(seed).build(device="cuda")
+    kernels.decode_attention(**built.arguments)
+    built.check()
