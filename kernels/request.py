@@ -62,7 +62,10 @@ def make_request(
     tensors |= tables
     custom = scores.NO_CUSTOM
     if score_mod is not None or mask_mod is not None:
-        custom, captured = scores.trace(score_mod, mask_mod)
+        trace = scores.trace
+        if torch.compiler.is_compiling():  # Dynamo cannot follow our symbolic values
+            trace = torch.compiler.disable(trace)  # type: ignore[no-untyped-call]
+        custom, captured = trace(score_mod, mask_mod)
         tensors |= {table.name: t for table, t in zip(custom.tables, captured, strict=True)}
     if window is not None and integer("window", window) < 1:
         raise ValueError(f"'window' must be at least 1, or None, not {window}")
