@@ -114,12 +114,10 @@ def attention(config: Config, tiles: AttentionTiles) -> Any:
                 Os[mine + i, d] = T.cast(acc[i, d], dtype)
         with T.sblock("store_o"):
             T.sblock_attr({"auto_copy": 1})
-            for i, d in T.grid(BLOCK if tiles.shared_output else ROWS, COLUMNS):
-                r = T.meta_var(i if tiles.shared_output else mine + i)
-                if first + r < queries * GROUP and left + d < config.value_size:
-                    p.O[row(r, left + d)] = T.cast(
-                        (Os if tiles.shared_output else acc)[i, d], dtype
-                    )
+            for i, d in T.grid(ROWS, COLUMNS):
+                if first + mine + i < queries * GROUP and left + d < config.value_size:
+                    result = T.meta_var(Os[mine + i, d] if tiles.shared_output else acc[i, d])
+                    p.O[row(mine + i, left + d)] = T.cast(result, dtype)
 
     @T.prim_func(s_tir=True)
     def unified_attention(skip: T.int32):

@@ -106,18 +106,19 @@ def additive_mask():
 
 
 @pytest.mark.parametrize(
-    "options",
+    ("arch", "options"),
     [
-        {"is_causal": True, "scale": 0.3},
-        {"attn_mask": torch.arange(80).view(2, 1, 1, 40) % 3 > 0},
-        {"attn_mask": additive_mask()},
+        ("sm_90a", {"is_causal": True, "scale": 0.3}),
+        ("gfx1201", {"attn_mask": torch.arange(80).view(2, 1, 1, 40) % 3 > 0}),
+        ("gfx950", {"attn_mask": additive_mask()}),
     ],
     ids=["causal", "boolean mask", "additive mask"],
 )
-def test_dense_attention_is_sdpa(options):
+def test_dense_attention_is_sdpa(arch, options):
     q = torch.randn(2, 9, 4, 24).half().transpose(1, 2)
     k, v = torch.randn(2, 2, 40, 24).half(), torch.randn(2, 2, 40, 40).half()
-    out = kernels.attention(q, k, v, **options)
+    with mh.simulate(arch):
+        out = kernels.attention(q, k, v, **options)
     close(out, sdpa(q.float(), k.float(), v.float(), **options, enable_gqa=True))
     assert out.transpose(1, 2).is_contiguous()
 
