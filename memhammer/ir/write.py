@@ -8,7 +8,7 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from memhammer.ir import dtypes, intrinsics
+from memhammer.ir import dtypes, intrinsics, ops
 from memhammer.ir.expr import Buffer, Expr, const, terms
 from memhammer.ir.read import CALL_PREFIX, LDS_OFFSET
 from memhammer.ir.stmt import Alloc, Effect, For, Function, If, Jump, Let, Stmt, Store, While
@@ -87,7 +87,7 @@ class Writer:
             case While(condition):
                 return tirx.While(self.expr(condition), bodies[0])
             case For(index, extent, thread) if thread:
-                size = self.expr(extent)
+                size = self.expr(ops.cast(extent, index.dtype))
                 axis = tirx.IterVar(tvm.ir.Range(0, size), self.expr(index), _THREAD_INDEX, thread)
                 return tirx.AttrStmt(axis, "thread_extent", size, bodies[0])
             case For(index, extent):

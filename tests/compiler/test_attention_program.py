@@ -54,16 +54,16 @@ def test_attention_is_right_and_keeps_its_scores_in_registers(attention, arch, s
         assert launch.lds_conflicts == 0
 
 
-def product(dtype):
+def product(dtype, stages):
     arguments = {"A": data(64, 96, dtype=dtype), "B": data(96, 32, dtype=dtype)}
     arguments |= {"bias": data(32, dtype="float32"), "C": data(64, 32)}
     arguments |= {"D": data(64, 32, dtype="float32")}
-    return program(PRODUCT.format(dtype, 2), arguments, waves=4), list(arguments.values())
+    return program(PRODUCT.format(dtype, stages), arguments, waves=4), list(arguments.values())
 
 
 @pytest.mark.parametrize("arch", ARCHS)
 def test_a_lowered_module_prints_parses_and_compiles(arch):
-    func, args = product("bfloat16")
+    func, args = product("bfloat16", 2)
     lowered = mh.lower(func, arch)
     parsed = parse(lowered.script(), I=tvm.script.ir)
     assert mh.compile(parsed, arch).binary[:4] == b"\x7fELF"
@@ -73,18 +73,31 @@ def test_a_lowered_module_prints_parses_and_compiles(arch):
 
 @pytest.mark.parametrize("arch", AMD_FAMILIES)
 def test_machine_code(arch):
-    text = mh.compile(product("float16")[0], arch).assembly
+    text = mh.compile(product("float16", 1)[0], arch).assembly
     assert re.search(r"v_(mfma|wmma)_f32", text)
     assert re.search(r"(global|buffer)_load_(lds_)?(dwordx4|b128)", text)
     assert re.search(r"\.private_segment_fixed_size: +0\n", text)
     assert re.search(rf"\.max_flat_workgroup_size: +{4 * lookup(arch).wave}\n", text)
-    stored = barriers = 0
-    for line in text.splitlines():
-        if re.match(r"\s*ds_(write|store)", line):
-            stored = 1
-        elif re.search(r"lgkmcnt\(0\)|s_wait_dscnt 0x0|s_wait_\w+_dscnt 0x[0-9a-f]*0\b", line):
-            stored = 0
-        elif re.match(r"\s*s_barrier", line):
-            assert not stored
-            barriers += 1
-    assert barriers
+    lines = [line.strip() for line in text.splitlines()]
+    assert any(line.startswith("s_barrier") for line in lines)
+    assert not reaches_a_barrier_unwaited(lines)
+    assert reaches_a_barrier_unwaited([line for line in lines if not line.startswith("s_wait")])
+
+
+def reaches_a_barrier_unwaited(lines):
+    """Whether some path leads from an LDS store to a barrier, with no wait for LDS on it."""
+    labels = {line.partition(":")[0]: at for at, line in enumerate(lines) if line.startswith(".L")}
+    pending = [at for at, line in enumerate(lines) if line.startswith(("ds_write", "ds_store"))]
+    seen = set()
+    while pending:
+        line = lines[at := pending.pop()]
+        if at in seen or re.search(r"lgkmcnt\(0\)|s_wait\w*_dscnt 0x(\w+0)?0\b|s_endpgm", line):
+            continue
+        if line.startswith("s_barrier"):
+            return True
+        seen.add(at)
+        if line.startswith(("s_branch", "s_cbranch")):
+            pending.append(labels[line.split()[1]])
+        if not line.startswith("s_branch"):
+            pending.append(at + 1)
+    return False

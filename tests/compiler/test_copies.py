@@ -220,7 +220,7 @@ def test_tiles_with_disjoint_lives_share_memory(arch):
 
 
 SYMBOLIC = """
-    n, pitch = T.int32(), T.int32()
+    n, pitch = T.int64(), T.int32()
     A = T.match_buffer(a_, (n, 64), "int8", strides=(pitch, 1))
     T.assume(pitch % 16 == 0)
     """
