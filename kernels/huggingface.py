@@ -84,7 +84,7 @@ def _with_bias(mask: torch.Tensor | None, bias: torch.Tensor) -> torch.Tensor:
 
 
 def _working_type(query: torch.Tensor, value: torch.Tensor) -> torch.dtype:
-    if torch.is_autocast_enabled(query.device.type):
+    if not query.is_meta and torch.is_autocast_enabled(query.device.type):
         return torch.get_autocast_dtype(query.device.type)
     if value.dtype != torch.float32:
         return value.dtype

@@ -11,7 +11,8 @@ import memhammer as mh
 from memhammer import kernels
 from memhammer.cli import main
 from memhammer.cli._model import Model, make_model
-from memhammer.cli._recording import recording
+from memhammer.cli._recording import recording, serve_sharded, serve_transformers
+from memhammer.kernels.huggingface import attend_for_transformers
 from memhammer.runtime import bundle, cache, image
 from memhammer.runtime.tensors import CPU, TensorType
 
@@ -86,6 +87,26 @@ def test_a_bundle_holds_what_any_batch_needs(built):
             q = torch.empty(count * queries, 8, 32, dtype=torch.float16)[:, :4]
             batch = (torch.empty(s, dtype=torch.int32) for s in (count + 1, count, (count, width)))
             kernels.paged_attention(q, *packed.chunk(2, -1), *batch, max_seqlen_q=queries)
+    assert needed and needed.keys() <= held.keys()
+
+
+def test_transformers_and_shards_find_their_kernels_too():
+    model, held, needed = Model(4, 2, 64, 64), {}, {}
+    with recording("gfx942", held):
+        serve_transformers(model)
+        serve_sharded(model, 16, 3)
+    cache = torch.empty(3, 2, 777, 64).half()
+    with recording("gfx942", needed):
+        for queries in (1, 5, 300):
+            q = torch.empty(3, queries, 4, 64).half().transpose(1, 2)
+            for mask in (None, torch.ones(3, 1, queries, 777).bool()):
+                attend_for_transformers(None, q, cache, cache, mask, scaling=0.1)
+        pages = torch.empty(9, 16, 2, 64).half()
+        batch = (torch.empty(shape).int() for shape in (5, 4, (4, 70)))
+        out, lse = kernels.paged_attention(
+            q[0, :, :40].transpose(0, 1), pages, pages, *batch, causal=False, return_lse=True
+        )
+        kernels.merge_attention([out] * 3, [lse] * 3)
     assert needed and needed.keys() <= held.keys()
 
 
