@@ -10,7 +10,7 @@ from torch.nn import functional
 from memhammer import kernels
 from memhammer.benchmarks import workloads
 from memhammer.benchmarks.results import OURS
-from memhammer.benchmarks.trials import Inputs, Trial, make_trial
+from memhammer.benchmarks.trials import Inputs, Trial, make_trial, matching
 from memhammer.benchmarks.workloads import Attention, Convolution, Gemm, Permute, Workload
 
 _HEADS, _QUERIES, _KEYS, _SIZE = 2, 40, 96, 64
@@ -46,7 +46,7 @@ def _merged(workload: _Merged, inputs: Inputs) -> Trial:
 
     exact = (x.float() for x in (q, k, v))
     expected = functional.scaled_dot_product_attention(next(exact), next(exact), next(exact), mask)
-    return Trial({OURS: ours}, lambda: expected)
+    return Trial({OURS: ours}, matching(lambda: expected))
 
 
 @make_trial.register
@@ -59,7 +59,7 @@ def _quantized(workload: _Quantized, inputs: Inputs) -> Trial:
     given = [tensor.to(inputs.device) for tensor in given]
     return Trial(
         {OURS: lambda _: kernels.paged_attention(*given, causal=False, k_scale=0.5)},  # type: ignore[dict-item, return-value]
-        lambda: expected[0].transpose(0, 1).to(inputs.device),
+        matching(lambda: expected[0].transpose(0, 1).to(inputs.device)),
     )
 
 

@@ -18,6 +18,7 @@ from pathlib import Path
 from memhammer.arch import lookup
 from memhammer.benchmarks.workers import default_count
 from memhammer.cli._model import Model, make_model
+from memhammer.errors import CompileError
 from memhammer.runtime.bundle import save_bundle
 from memhammer.runtime.image import StoredImage
 from memhammer.specialize import CachedImage
@@ -116,7 +117,10 @@ def _run_script(path: Path) -> None:
 
 
 def _compile(key: str) -> StoredImage:
-    return _WANTED[key].stored
+    try:
+        return _WANTED[key].stored
+    except CompileError as error:
+        raise CompileError(f"{error}\nwhile compiling {key}") from None
 
 
 def _compiled(jobs: int | None) -> Iterator[StoredImage]:
