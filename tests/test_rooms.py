@@ -62,25 +62,27 @@ def test_a_room_imports_only_what_it_may(room):
 
 
 def deciding_strings(tree):
-    """The strings that something is compared with, matched against or looked up by."""
+    """(string, is a table's key) for what something is compared with or looked up by."""
     for node in ast.walk(tree):
         searches = getattr(getattr(node, "func", None), "attr", "") in ("startswith", "match")
         parts = [node] if searches or isinstance(node, ast.Compare | ast.MatchValue) else []
-        for part in filter(None, node.keys if isinstance(node, ast.Dict) else parts):
-            yield from (n.value for n in ast.walk(part) if isinstance(n, ast.Constant))
+        table = isinstance(node, ast.Dict)
+        for part in filter(None, node.keys if table else parts):
+            yield from ((n.value, table) for n in ast.walk(part) if isinstance(n, ast.Constant))
 
 
 def test_only_arch_and_the_tile_tables_test_an_architectures_name():
     families = "|".join({chip.family for chip in ARCHITECTURES.values()})
     found = {
-        path.relative_to(ROOT).as_posix()
+        (folder, path.relative_to(ROOT / folder).as_posix(), table)
         for folder in ("memhammer", "kernels", "schedules")
         for path, tree in sources(ROOT / folder).items()
-        if any(re.match(f"gfx|sm_|{families}", str(text)) for text in deciding_strings(tree))
+        for text, table in deciding_strings(tree)
+        if re.match(f"gfx|sm_|{families}", str(text))
     }
-    tables = {name for name in found if re.fullmatch(r"(memhammer/)?schedules/\w*tiles\.py", name)}
-    assert tables, "the search no longer sees a tile table"
-    assert {name for name in found - tables if not name.startswith("memhammer/arch/")} == set()
+    tables = {(folder, name, table) for folder, name, table in found if folder == "schedules"}
+    assert {table for *_, table in tables} == {True}, tables
+    assert [name for _, name, _ in found - tables if not name.startswith("arch/")] == []
 
 
 def test_kernels_name_no_lane_intrinsic_barrier_or_architecture():
