@@ -48,7 +48,7 @@ def _without(value: Expr, target: Expr, op: str) -> Expr | None:
 
 
 def keeps_apart(index: Expr, nests: Sequence[Nest], buffer: Buffer) -> bool:
-    """Whether an element of `buffer` that is written for one value of `index` is used for no other."""
+    """Whether an element that is written for one value of `index` is used for no other."""
     accesses = [(nest, *use) for nest in nests for use in indices_used(nest, buffer)]
     accesses = list({(nest, where): (nest, where, w) for nest, where, w in accesses}.values())
     if any(_strides_apart(index, accesses, dim) for dim in range(len(buffer.shape))):

@@ -119,7 +119,9 @@ class _Teams:
             if confined and _reads_own_writes(found):
                 self.clashes.append(_Clash(phase, buffer, private=True))
                 return False
-        self.clashes.append(_Clash(phase, buffer, False, _reads_too_early(found) if confined else None))
+        self.clashes.append(
+            _Clash(phase, buffer, False, _reads_too_early(found) if confined else None)
+        )
         return False
 
 
@@ -218,7 +220,7 @@ def _replaced(body: Body, old: Stmt, new: Body) -> Body:
 
 
 def _with_common_tail_outside(phase: Phase, buffer: Buffer, kernel: Kernel) -> Body | None:
-    """Waves fill a tile, then each copies all of it out. In order, the last wave's copy is whole."""
+    """Waves fill a tile, then each copies it all out. In order, the last wave's copy is whole."""
     inner = {getattr(s, "var", None) for s in statements(phase.body)} | set(kernel.units.values())
 
     def is_common_copy(stmt: Stmt) -> bool:

@@ -66,7 +66,7 @@ def evaluate(
 def summarize(
     expr: Expr, values: Mapping[Expr, Points], load: Callable[[Expr, list[Points]], Points]
 ) -> Points:
-    """Numbers that are equal only where the expression is, whatever the data and other variables."""
+    """Numbers that are equal only where the expression is, whatever the data and the unknowns."""
     done: dict[Expr, Points] = {}
     known: set[Expr] = set()
     with np.errstate(all="ignore"):

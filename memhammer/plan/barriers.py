@@ -1,4 +1,4 @@
-"""Place barriers: wherever an access could meet an earlier one by another wave, and nowhere else."""
+"""Place barriers: wherever an access could meet an earlier one by another wave."""
 
 from __future__ import annotations
 

@@ -69,7 +69,8 @@ def place(
         largest = max(placed, key=lambda buffer: tile_bytes(buffer, placed[buffer]))
         listed = ", ".join(f"{b.name}: {tile_bytes(b, tile)}" for b, tile in placed.items())
         raise sites[largest].error(
-            f"the shared tiles need {needed} bytes of LDS ({listed}), and {arch.name} has {arch.lds_bytes}",
+            f"the shared tiles need {needed} bytes of LDS ({listed}), "
+            f"and {arch.name} has {arch.lds_bytes}",
             "use smaller tiles or fewer stages",
             largest,
         )

@@ -30,7 +30,8 @@ class Threads:
         threads = Threads(indices, kernel.per_thread)
         if threads.count > arch.max_threads:
             raise CompileError(
-                f"a workgroup has {threads.count} threads, and {arch.name} allows {arch.max_threads}",
+                f"a workgroup has {threads.count} threads, "
+                f"and {arch.name} allows {arch.max_threads}",
                 f"use fewer waves; each has {arch.wave} threads",
                 block="root",
             )

@@ -68,7 +68,9 @@ class Dealer:
         for part, part_map in self._parts(nest, dealt, tiling):
             for element, guard in vectors.guarded_reads(part).items():
                 access = self._access(element, False, guard, nest, part_map)
-                reads[element] = _serving_both(access, reads[element]) if element in reads else access
+                reads[element] = (
+                    _serving_both(access, reads[element]) if element in reads else access
+                )
         in_memory = not nest.buffer.in_registers
         write = self._access(nest.target, True, nest.guard, nest, dealt) if in_memory else None
         return Variant(condition, nest, reads, write)
@@ -107,7 +109,7 @@ class Dealer:
         size = self.threads.members(nest.team)[1]
         main, lead, runs[sides[0][1]] = sides[0]
         order = sorted(
-            reversed(nest.axes), key=lambda a: vectors.stride_along(main, a, self.inner) or math.inf
+            nest.axes[::-1], key=lambda a: vectors.stride_along(main, a, self.inner) or math.inf
         )
         turned = next((side for side in sides if side[1] is not lead), None)
         if turned is None:
@@ -138,7 +140,7 @@ class Dealer:
         return digit_map(digits, runs, nest.team, self.threads)
 
     def _sides(self, nest: Nest) -> list[tuple[Expr, Expr, int]]:
-        """(element, its fastest axis, its widest vector) for the full-size accesses, global first."""
+        """(element, its fastest axis, its widest vector) for full-size accesses, global first."""
         guards = {nest.target: nest.guard, **vectors.guarded_reads(nest)}
         found = []
         for element in _spanning([nest.target, *loads(nest.value)], nest.axes):

@@ -118,7 +118,8 @@ class Machine:
             raise self.threads.fault(int(mask.argmax()), what)
         for job in self.products.jobs:
             if (buffer, index.value) in job.registers and (mask & job.mask).any():
-                what = f"use of a running product's result before its wait: buffer '{buffer.name}', index {index}"
+                what = "use of a running product's result before its wait: "
+                what += f"buffer '{buffer.name}', index {index}"
                 raise self.threads.fault(int((mask & job.mask).argmax()), what)
         return range(index.value, index.value + width)
 

@@ -49,8 +49,20 @@ THREADS = 'for tx in T.thread_binding({}, thread="{}"):\n  B[tx, 0] = A[tx, 0]'
 # The body, its block and buffer, and words from the cause and from the way out.
 CASES = {
     "LDS": (round_trip("shared(256, 256)", 256, 256), "load", "S", "131072 bytes", "smaller"),
-    "huge tile": (round_trip("shared(1 << 14, 1 << 14)", 1 << 14, 1 << 14), "group", "S", "LDS", "smaller"),
-    "registers": (round_trip("local(512, 512)", 512, 512), "group", "S", "limit is 1024", "smaller"),
+    "huge tile": (
+        round_trip("shared(1 << 14, 1 << 14)", 1 << 14, 1 << 14),
+        "group",
+        "S",
+        "LDS",
+        "smaller",
+    ),
+    "registers": (
+        round_trip("local(512, 512)", 512, 512),
+        "group",
+        "S",
+        "limit is 1024",
+        "smaller",
+    ),
     "instruction": (product(8, 16, "float16"), "product", "Z", "8x8x16", "multiples of 16"),
     "operand type": (product(16, 16, "float32"), "product", "Z", "float32", "float16"),
     "scope": (
@@ -60,18 +72,42 @@ CASES = {
     "size": (round_trip("shared(n, n)", "n", "n"), "group", "S", "not constant", "split"),
     "exchange": (EXCHANGE, "get", "S", "yet to write", "second threadIdx loop"),
     "workgroups": (GRID.format(2, 0), "group", "B", "no order", "second kernel"),
-    "workgroups of a symbolic grid": (GRID.format("n", 0), "group", "B", "no order", "second kernel"),
+    "workgroups of a symbolic grid": (
+        GRID.format("n", 0),
+        "group",
+        "B",
+        "no order",
+        "second kernel",
+    ),
     "grid from memory": (GRID.format("t[0]", "by"), "group", None, "from memory", "worst case"),
-    "grid from floats": (GRID.format("T.int32(T.ceil(x))", "by"), "group", None, "whole", "parameter"),
+    "grid from floats": (
+        GRID.format("T.int32(T.ceil(x))", "by"),
+        "group",
+        None,
+        "whole",
+        "parameter",
+    ),
     "threads": (THREADS.format(512 * 4, "threadIdx.x"), "root", None, "allows 1024", "fewer"),
     "symbolic threads": (THREADS.format("n", "threadIdx.y"), "group", None, "is n", "constant"),
     "axis": (THREADS.format(4, "pipeline"), "group", None, "unknown", "threadIdx.y"),
-    "break": ("waves:\n  if ty == n:\n    break\n  B[ty, 0] = A[0, 0]", "group", None, "parallel", "continue"),
-    "assumption": ("T.assume(n > 0)\nB[0, 0] = A[0, 0]", "group", None, "cannot be checked", "before"),
+    "break": (
+        "waves:\n  if ty == n:\n    break\n  B[ty, 0] = A[0, 0]",
+        "group",
+        None,
+        "parallel",
+        "continue",
+    ),
+    "assumption": (
+        "T.assume(n > 0)\nB[0, 0] = A[0, 0]",
+        "group",
+        None,
+        "cannot be checked",
+        "before",
+    ),
     "vector": ("B[0, T.Ramp(0, 1, 4)] = A[0, T.Ramp(0, 1, 4)]", "group", "B", "vector", "loop"),
     "hint": ("copy c vector_bytes=0: i in 8\n  B[0, i] = A[0, i]", "c", None, "is 0", "16"),
     "function": ('B[0, 0] = T.call_extern("float16", "j0", A[0, 0])', "group", None, "j0", "exp2"),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -399,7 +399,7 @@ CASES = {
     ),
     "integers that wrap": (
         {"A": numbers(64, dtype="uint32"), "B": numbers(64, dtype="uint8")},
-        "copy c: i in 64\n  B[i] = T.uint8((A[i] - T.uint32(5)) * T.uint32(2654435761) >> T.uint32(20))",
+        "copy c: i in 64\n  B[i] = T.uint8((A[i] - T.uint32(5)) * T.uint32(2654435761) >> 20)",
     ),
     "a transposed convolution": (LINE, "for i, k in T.grid(60, 4):\n  B[i + k] += A[i]"),
     "recurrences that are no reductions": (
