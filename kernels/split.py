@@ -45,7 +45,8 @@ def programs(call: Call) -> Programs:
 
 @functools.lru_cache(maxsize=1024)
 def _programs(arch: str, c: Config, even_kv_heads: bool, generation: Hashable) -> Programs:
-    size, odd_pages = max(c.size, c.value_size), c.page_size % 16 > 0
+    size = max(c.size, c.value_size)
+    odd_pages = 0 < c.page_size < 16 or c.page_size.bit_count() > 1
     converts = c.cache_dtype != c.dtype or 1 in (c.cache_step, c.query_step)
     heavy = odd_pages or converts or c.windowed or not c.plain
     default = schedule.decode_tiles(arch, size, c.group, even_kv_heads, heavy)

@@ -70,7 +70,7 @@ _CDNA = (
     replace(_WIDE, dot_keys=8),
 )
 _RDNA3 = (
-    replace(_SHARED, heads=2, shared_queries=True, dot_keys=16),
+    replace(_WIDE, slices=2, heads=2, dot_keys=16),
     replace(_SHARED, shared_queries=True, dot_keys=16),
     replace(_WIDE, dot_keys=8),
     replace(_WIDE, stages=1, dot_keys=4),

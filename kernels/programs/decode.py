@@ -59,7 +59,7 @@ def _attend(p: Operands, partials: Any, tiles: DecodeTiles, matrix: bool) -> Any
     GROUP, HEADS, WAYS, ROWS, KEYS = config.group, tiles.heads, tiles.ways, tiles.rows, tiles.keys
     SIZE, COLUMNS = padded(config.size), padded(-(-config.value_size // tiles.slices))
     BLOCK, STEP, VALUES = tiles.block, WAYS * KEYS, COLUMNS * tiles.slices
-    WAVES, ROW = tiles.waves, -(-VALUES // 64) * 64
+    WAVES, ROW = tiles.waves, -(-VALUES // 64) * 64  # a finished row leaves no lane idle
     operand, result = ("wmma.matrix_a", "wmma.accumulator") if matrix else ("local", "local")
     q_scope, Q_ROWS = ("shared", BLOCK) if tiles.shared_queries else (operand, ROWS)
     kv_scope, KV_ROWS = ("shared", STEP) if tiles.shared_keys else (operand, KEYS)
@@ -143,9 +143,9 @@ def _attend(p: Operands, partials: Any, tiles: DecodeTiles, matrix: bool) -> Any
         total = _over(WAYS, add, lambda way: totals[way, h, i] * weight(way))
         factor = p.normalizer(top, total, s.head(h, r), s.leads)
         lse = p.log_sum_exp(top, total, s.head(h, r), s.leads)
+        whole = T.meta_var(lambda d: _over(WAYS, add, lambda way: sums[way, h, i, d] * weight(way)))
         for d in range(ROW):
-            part = T.meta_var(lambda way: sums[way, h, i, d % VALUES] * weight(way))
-            result[d] = _over(WAYS, add, part) * factor
+            result[d] = whole(d % VALUES) * factor
         if s.alone:
             for d in range(config.value_size):
                 p.O[s.row(h, r, d)] = T.cast(result[d], dtype)
@@ -204,6 +204,7 @@ def decode(config: Config, tiles: DecodeTiles) -> Any:
             if bx == 0 and by == 0 and index == 0:
                 for i in range(RECORD):
                     records[seq, i] = _pick(i, slot, segments, start, queries)
+            # Workgroups past the last segment take further rows, if there are any.
             part = T.min(index, segments - 1)
             block = T.max((index - part) * blocks + by, 0)
             row = block * BLOCK
@@ -238,10 +239,9 @@ def _strides(p: Operands, stride: int, depth: Expr, seq: Expr) -> Expr:
 
 
 def _turns(p: Operands, rows: Expr, most_queries: Expr, seq: Expr) -> Expr:
-    queries = p.queries(seq)
-    return T.ceildiv(T.max(queries, 0) * p.config.group, rows) * T.cast(
-        queries <= most_queries, "int32"
-    )
+    """How many times over a sequence fills the `rows` that were launched for it."""
+    queries = T.max(p.queries(seq), 0)
+    return T.ceildiv(queries * p.config.group, rows) * T.cast(queries <= most_queries, "int32")
 
 
 def _pick(index: Expr, *values: Expr) -> Expr:

@@ -135,7 +135,7 @@ def merge(dtype: str, size: int, step: int, dense: bool, lse: bool) -> Any:
     @T.prim_func(s_tir=True)
     def merge_segments():
         sequences, heads = T.int32(), T.int32()
-        partials, records, slots, depth = T.meta_var(workspace(heads, sequences, size))
+        partials, records, _slots, depth = T.meta_var(workspace(heads, sequences, size))
         O, LSE = T.meta_var(outputs(sequences, heads))
         for bx in T.thread_binding(heads * PARTS, thread="blockIdx.x"):
             for token in T.thread_binding(depth, thread="blockIdx.y"):

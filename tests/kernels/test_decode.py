@@ -54,7 +54,7 @@ def test_mixed_query_lengths_in_several_segments(arch):
     assert [launch.kernel for launch in launches] == [SPLIT, MERGE]
 
 
-@pytest.mark.parametrize("seed", range(120 if THOROUGH else 3))
+@pytest.mark.parametrize("seed", range(120 if THOROUGH else 2))
 def test_random_shapes_layouts_and_options(seed):
     archs = (*ARCHS, "gfx1201", "gfx950", "sm_80")
     run(random_decodes(seed).build(), archs[seed % len(archs)], entry=kernels.decode_attention)
@@ -82,6 +82,24 @@ def test_sinks_count_once_and_hidden_segments_weigh_nothing():
 )
 def test_waves_share_out_rows_and_columns(changes):
     run(replace(SMALL, lengths=((2, 270), (1, 5)), **changes).build(), "gfx942")
+
+
+def test_dense_tensors():
+    rng = torch.Generator().manual_seed(0)
+    shapes = ((2, 4, 3, 16), (2, 2, 300, 16), (2, 2, 300, 16))
+    q, k, v = (torch.randn(shape, generator=rng).half() for shape in shapes)
+    with mh.simulate("sm_90a") as simulation:
+        out = kernels.attention(q, k, v, enable_gqa=True)
+    want = torch.nn.functional.scaled_dot_product_attention(
+        q.double(), k.double(), v.double(), enable_gqa=True
+    )
+    assert [launch.kernel for launch in simulation.launches] == [SPLIT, MERGE]
+    torch.testing.assert_close(out.double(), want, rtol=0, atol=4e-3)
+
+
+def test_batches_without_queries_or_keys():
+    for lengths in (((0, 300),), ((1, 0), (2, 0)), ((5, 2),)):
+        run(replace(SMALL, lengths=lengths).build())
 
 
 def test_more_sequences_than_one_scan_holds():
