@@ -80,9 +80,10 @@ def test_only_arch_and_the_tile_tables_test_an_architectures_name():
         for text, table in deciding_strings(tree)
         if re.match(f"gfx|sm_|{families}", str(text))
     }
-    tables = {(folder, name, table) for folder, name, table in found if folder == "schedules"}
-    assert {table for *_, table in tables} == {True}, tables
-    assert [name for _, name, _ in found - tables if not name.startswith("arch/")] == []
+    tables = {(folder, name) for folder, name, table in found if table and folder == "schedules"}
+    assert tables, "the search no longer sees a tile table"
+    others = {(folder, name) for folder, name, _ in found} - tables
+    assert [name for _, name in others if not name.startswith("arch/")] == []
 
 
 def test_kernels_name_no_lane_intrinsic_barrier_or_architecture():
