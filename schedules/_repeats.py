@@ -13,6 +13,8 @@ from memhammer.runtime.replay import Replayer
 from memhammer.schedules import tuned
 
 Entry = TypeVar("Entry", bound=Callable[..., Any])
+# os.environ.get takes a microsecond to find that a variable is not set.
+_variable = vars(os.environ)["_data"].get
 
 
 def replayed(entry: Entry) -> Entry:
@@ -24,7 +26,7 @@ def replayed(entry: Entry) -> Entry:
         if torch.compiler.is_compiling() or not _is_eager():
             return entry(*args, **options)
         # All that the choice of kernels and the result depend on, besides the arguments.
-        setting = tuned.generation(), os.environ.get("MEMHAMMER_DECODE"), torch.is_grad_enabled()
+        setting = tuned.generation(), _variable(b"MEMHAMMER_DECODE"), torch.is_grad_enabled()
         return replayer(setting, args, options)
 
     return cast(Entry, call)

@@ -7,10 +7,11 @@ only allocate the same temporaries and launch the same kernels at the new addres
 from __future__ import annotations
 
 import enum
-import itertools
+import functools
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, combinations, compress
 from typing import Any
 
 import torch
@@ -91,16 +92,17 @@ class Replayer:
         if EXECUTOR.get() or WATCHED.get() is not None:
             return self._function(*args, **options)
         every = (*args, *options.values())
-        given = [arg for arg in every if type(arg) in TENSOR_CLASSES]
-        others = [arg for arg in every if type(arg) not in TENSOR_CLASSES]
+        classes = tuple(map(type, every))
+        is_tensor, is_other = _sort(classes)
+        given, others = [*compress(every, is_tensor)], tuple(compress(every, is_other))
         distinct, repeats = given, None
         if len(set(map(id, given))) < len(given):  # a guard refuses to see one tensor twice
             distinct = list({id(tensor): tensor for tensor in given}.values())
             repeats = tuple(map([*map(id, distinct)].index, map(id, given)))
         try:
-            key = (setting, repeats, given[0].shape, *options, *map(type, every), *others)
+            key = (setting, repeats, given[0].shape, classes, others, *options)
             kinds = self._kinds.get(key, [])
-            addresses = [tensor.data_ptr() for tensor in given]
+            addresses = [*map(torch.Tensor.data_ptr, given)]
         except (IndexError, RuntimeError, TypeError):  # no tensor, no memory, or no hash
             key = None
         if key is None:
@@ -131,6 +133,11 @@ class Replayer:
             WATCHED.reset(token)
         kind.watched, kind.recording = True, _record(given, calls, result)
         return result
+
+
+@functools.lru_cache(maxsize=256)
+def _sort(classes: tuple[type, ...]) -> tuple[list[bool], list[bool]]:
+    return [c in TENSOR_CLASSES for c in classes], [c not in TENSOR_CLASSES for c in classes]
 
 
 def _are_aligned(addresses: Sequence[int]) -> bool:
@@ -186,13 +193,13 @@ def _record(
     temporaries = [n for n in range(len(given), len(held)) if n != returned]
     is_new = returned is not None and returned >= len(given)
     order = [n for n in range(len(held)) if n not in temporaries] + temporaries
-    pairs = itertools.combinations(range(len(given)), 2)
+    pairs = combinations(range(len(given)), 2)
     return _Recording(
         held[0].device,
         [(i, j, -extents[j], extents[i]) for i, j in pairs if i in written or j in written],
         [(i, j) for i, tensor in enumerate(given) if (j := numbers[tensor.data_ptr()]) != i],
         None if returned is None else order.index(returned),
         (tuple(result.shape), result.stride(), result.dtype) if is_new else None,
-        [0, *itertools.accumulate(-(-extents[n] // _SPACING) * _SPACING for n in temporaries)],
+        [0, *accumulate(-(-extents[n] // _SPACING) * _SPACING for n in temporaries)],
         [(*launch, [(at, order.index(n)) for at, n in places]) for launch, places in launches],
     )

@@ -5,6 +5,8 @@ import torch
 
 from memhammer.runtime import replay
 from memhammer.runtime.replay import Replayer
+from memhammer.schedules import tuned
+from memhammer.schedules._repeats import replayed
 from tests.runtime.programs import scale
 from tests.runtime.rocm import OnGpu, on_gpu
 
@@ -112,3 +114,19 @@ def test_tensors_that_were_one_when_watched_are_not_confused_later(rocm, gpu_ten
         replayer(None, (*args, out), {})
         assert addresses(rocm.launches[-1])[0] == x.data_ptr()
     assert len(runs) == 2 + 2 + 1 + 1
+
+
+def test_an_entry_point_is_run_again_when_a_setting_changes(gpu_tensors, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    monkeypatch.delenv("MEMHAMMER_DECODE", raising=False)
+    entry = replayed(twice := Twice())
+    for change in (lambda: None, tuned.reload, lambda: monkeypatch.setenv("MEMHAMMER_DECODE", "0")):
+        change()
+        twice.runs = 0
+        for _ in range(4):
+            entry(new(), factor=1.5)
+        assert twice.runs == 2
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    entry(new(), factor=1.5)
+    assert twice.runs == 3
