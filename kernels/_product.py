@@ -1,7 +1,7 @@
 """What GEMM and convolution share: a product of matrices that are gathered from views.
 
-A `Product` holds only what a kernel is compiled for. Sizes and plain strides are passed at launch,
-and the kernel knows only a power of two that divides each, so that it can use wide accesses.
+A `Product` holds only what a kernel is compiled for. Most sizes and strides are passed at launch,
+and the kernel knows only a number that divides each, so that it can use wide accesses.
 """
 
 from __future__ import annotations
@@ -51,7 +51,7 @@ class Coordinate:
 
 @dataclass(frozen=True)
 class Matrix:
-    """A view, and how the product's indices reach it. With no `coordinates` they are its own."""
+    """A tensor, and how the product's indices reach it. With no `coordinates` they are its own."""
 
     dtype: str
     align: int

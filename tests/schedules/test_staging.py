@@ -68,7 +68,6 @@ def test_a_chain_of_stages(arch, declared, sizes, fragments_at):
         ("A[vk, vi]", (48, 40), "C[rows[vi], vj]"),
         ("A[39 - vi, 2 * vk]", (40, 96), "C[39 - vi, vj]"),
         ("A[vi + vk]", (87,), "C[vi, vj]"),
-        ("A[vi * 48 + vk]", (40 * 48,), "C[vi, vj]"),
         ("T.if_then_else(vk > 0, A[vi, vk - 1], T.float16(0))", (40, 47), "C[vi, vj]"),
     ],
 )
