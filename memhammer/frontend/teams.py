@@ -20,13 +20,13 @@ from memhammer.ir.stmt import (
     Body,
     For,
     If,
+    Let,
     Stmt,
     buffers_read,
     buffers_written,
     moved,
     rewrite,
     statements,
-    touches,
     with_bodies,
 )
 
@@ -221,23 +221,33 @@ def _replaced(body: Body, old: Stmt, new: Body) -> Body:
 
 def _with_common_tail_outside(phase: Phase, buffer: Buffer, kernel: Kernel) -> Body | None:
     """Waves fill a tile, then each copies it all out. In order, the last wave's copy is whole."""
-    inner = {getattr(s, "var", None) for s in statements(phase.body)} | set(kernel.units.values())
+    changing = buffers_written(*statements(phase.body))
 
     def is_common_copy(stmt: Stmt) -> bool:
-        if not isinstance(stmt, Nest) or stmt.buffer.scope != "global":
+        parts = list(statements([stmt]))
+        others = list(statements(other for other in phase.body if other is not stmt))
+        if not all(isinstance(part, Nest | If | For) for part in parts):
             return False
-        plain = not (stmt.tiles() or stmt.guard.buffers or stmt.target.buffers - {stmt.buffer})
-        others = [other for other in phase.body if other is not stmt]
-        alone = stmt.buffer not in buffers_read(stmt) and not any(
-            touches(s, stmt.buffer) for s in others
+        varying = {s.var for s in others if isinstance(s, For | Let)} | set(kernel.units.values())
+        targets = buffers_written(*parts)
+        used = buffers_read(*parts, *others) | buffers_written(*others)
+        steering = [
+            expr
+            for part in parts
+            for expr in ((part.guard, *part.indices) if isinstance(part, Nest) else part.exprs())
+        ]
+        return (
+            all(target.scope == "global" and target not in used for target in targets)
+            and all(expr.buffers.isdisjoint(changing) for expr in steering)
+            and all(expr.vars.isdisjoint(varying) for part in parts for expr in part.exprs())
         )
-        return plain and alone and all(expr.vars.isdisjoint(inner) for expr in stmt.exprs())
 
     head = list(phase.body)
     while head and is_common_copy(head[-1]):
         head.pop()
     tail = phase.body[len(head) :]
-    if buffer not in buffers_read(*tail) or any(b.in_registers for b in buffers_read(*tail)):
+    sources = buffers_read(*statements(tail))
+    if buffer not in sources or any(source.in_registers for source in sources):
         return None
     made = [stmt for stmt in head if isinstance(stmt, Alloc) and not stmt.buffer.in_registers]
     return (*made, dataclasses.replace(phase, body=tuple(s for s in head if s not in made)), *tail)

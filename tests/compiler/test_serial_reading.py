@@ -204,6 +204,18 @@ CASES = {
               B[ty, j] = S[j]
         """,
     ),
+    "waves fill a tile, and each then copies it all out": (
+        ROWS | {"n": ints(27), "m": 1},
+        """
+        S = shared(32, 16, dtype="float32")
+        waves:
+          copy fill: i, j in 16, 16
+            S[ty * 16 + i, j] = A[ty * 16 + i, j]
+          copy out: i, j in 32, 16
+            if m > 0 and i < n[0]:
+              B[i, j] = S[31 - i, j]
+        """,
+    ),
     "one wave does the work": (
         ROWS | {"n": 1},
         """
