@@ -230,6 +230,8 @@ class Generator(Arithmetic):
     def _guarded_shared_read(self, condition: Expr, read: Expr, otherwise: Expr) -> Value:
         """Without a branch for each, a batch of reads is in flight together."""
         guard = self.expr(condition)
+        # This emits no code, but LLVM will not copy a block that holds it into earlier branches.
+        self.call("void", "llvm.amdgcn.wave.barrier")
         value = self.load(read.value, read.args[0], read.dtype, guard)
         return self.choose(guard, value, self.expr(otherwise))
 
