@@ -8,8 +8,10 @@ import torch
 
 from memhammer.kernels.call import flag, present, require_tensor
 from memhammer.kernels.request import Result, ScoreFunction, make_request
+from memhammer.schedules._repeats import replayed
 
 
+@replayed
 def attention(
     query: torch.Tensor,
     key: torch.Tensor,

@@ -8,8 +8,10 @@ import torch
 
 from memhammer.kernels.call import Call, number, present, require_tensor
 from memhammer.kernels.request import Request, Result, ScoreFunction, make_request
+from memhammer.schedules._repeats import replayed
 
 
+@replayed
 def paged_attention(
     q: torch.Tensor,
     k: torch.Tensor,

@@ -36,7 +36,8 @@ def default_tiles(arch: str, config: Config) -> AttentionTiles:
     loads = {table.name for table in config.tables} - {"sinks"}
     converts = config.cache_dtype != config.dtype or 1 in (config.cache_step, config.query_step)
     heavy = bool(loads) or converts or config.custom != scores.NO_CUSTOM
-    return attention_tiles(arch, config.size, config.value_size, heavy)
+    plain = config.plain and not config.windowed and not config.tables
+    return attention_tiles(arch, config.size, config.value_size, heavy, plain)
 
 
 def problem_key(config: Config) -> str:

@@ -11,11 +11,13 @@ import torch
 
 from memhammer.kernels import library, routing
 from memhammer.kernels.call import Call, checked_call, flag, integer, number, present
+from memhammer.schedules._repeats import replayed
 
 _NOT_QUANTIZED, _FP8_PER_TENSOR = 0, 1  # of vLLM's KVQuantMode
 _signature = functools.cache(inspect.signature)
 
 
+@replayed
 def unified_attention(
     q: torch.Tensor,
     k: torch.Tensor,

@@ -11,6 +11,8 @@ from typing import Any
 import memhammer as mh
 from memhammer.arch import lookup
 
+_MOST_REGISTERS = 256  # CDNA has more, but then runs one wave on each SIMD and hides no latency
+
 
 @dataclass(frozen=True)
 class AttentionTiles:
@@ -63,7 +65,7 @@ def _cuda(waves: int, rows: int, keys: int, stages: int, **more: Any) -> Attenti
 _CDNA = {
     128: (_amd(4, 32, 64), _amd(4, 32, 32)),
     256: (_amd(4, 16, 32),),
-    512: (_amd(4, 16, 16),),
+    512: (_amd(4, 16, 16, value_parts=2),),
 }
 _RDNA_512 = (_amd(2, 16, 16, shared_queries=True, value_parts=4),)
 _MMA_SYNC = {
@@ -105,24 +107,30 @@ def padded(size: int) -> int:
     return -(-size // 16) * 16
 
 
-def attention_tiles(arch: str, size: int, value_size: int, heavy: bool = False) -> AttentionTiles:
-    """Tiles for head sizes up to 512. `heavy` options load, convert or compute much."""
+def attention_tiles(
+    arch: str, size: int, value_size: int, heavy: bool = False, plain: bool = True
+) -> AttentionTiles:
+    """Tiles for head sizes up to 512.
+
+    `heavy` options load, convert or compute much; a `plain` kernel has no options at all.
+    """
     table = _TABLES[lookup(arch).family]
     limit = min(limit for limit in table if limit >= max(size, value_size))
     tiles = table[limit][-1 if heavy else 0]
     parts = -(-value_size * tiles.value_parts // limit)
-    odd = size != value_size or size not in (64, 128)
-    # On AMD only the smallest and the commonest kernels are known to stay clear of scratch memory.
+    odd = not plain or size != value_size or size not in (64, 128)
+    # On AMD only the smallest and the commonest kernels are known to fit the registers.
     unsure = heavy or (odd and max(size, value_size) > 64)
     return replace(tiles, value_parts=parts, fitted=unsure and lookup(arch).platform == "rocm")
 
 
 def fit(tiles: AttentionTiles, arch: str, write: Callable[[AttentionTiles], Any]) -> Any:
-    """The program for these tiles, or for the first leaner ones that need no scratch memory."""
+    """The program for these tiles, or for the first leaner ones that fit the registers."""
     while tiles.fitted and (leaner := tiles.leaner()):
         with contextlib.suppress(mh.CompileError):  # whatever else is wrong, the last try tells
             function = write(tiles)
-            if not mh.compile(function, arch).report.scratch_bytes:
+            report = mh.compile(function, arch).report
+            if not report.scratch_bytes and report.registers <= _MOST_REGISTERS:
                 return function
         tiles = leaner
     return write(tiles)
