@@ -64,9 +64,9 @@ class DecodeTiles:
 _DIRECT, _SHARED = DecodeTiles(), DecodeTiles(shared_keys=True)
 _WIDE = replace(_SHARED, slices=4, shared_queries=True)
 _CDNA = (
-    replace(_DIRECT, heads=2, dot_keys=32, shortest=512),
-    replace(_DIRECT, dot_keys=32, shortest=512),
-    replace(_SHARED, slices=2, dot_keys=16, shortest=256),
+    replace(_DIRECT, heads=2, dot_keys=32, shortest=1024),
+    replace(_DIRECT, dot_keys=32, shortest=1024),
+    replace(_SHARED, slices=2, dot_keys=16, shortest=512),
     replace(_WIDE, dot_keys=8),
 )
 _RDNA3 = (
@@ -84,19 +84,26 @@ _HOPPER = (
     replace(_WIDE, slices=2, resident=1, shortest=32),
 )
 _HEAD_SIZES = (64, 128, 256, 512)
-# For each family, the tiles for heads up to those sizes, and the compute units of a simulated chip.
+
+
+class _Family(NamedTuple):
+    tiles: tuple[DecodeTiles, ...]  # for heads up to each of those sizes
+    compute_units: int  # of a simulated chip
+    ungrouped: tuple[DecodeTiles, ...] = ()  # where a group of one does better with other tiles
+    few_registers: bool = False
+
+
+_HOPPER_UNGROUPED = (_HOPPER[0], replace(_SHARED, stages=3), *_HOPPER[2:])
 _FAMILIES = {
-    "cdna2": (_CDNA, 104),
-    "cdna3": (_CDNA, 304),
-    "cdna4": (_CDNA, 256),
-    "rdna3": (_RDNA3, 40),
-    "rdna4": (_RDNA4, 64),
-    "ampere": (_AMPERE, 108),
-    "hopper": (_HOPPER, 132),
-    "hopper_wgmma": (_HOPPER, 132),
+    "cdna2": _Family(_CDNA, 104),
+    "cdna3": _Family(_CDNA, 304),
+    "cdna4": _Family(_CDNA, 256),
+    "rdna3": _Family(_RDNA3, 40, few_registers=True),
+    "rdna4": _Family(_RDNA4, 64, few_registers=True),
+    "ampere": _Family(_AMPERE, 108),
+    "hopper": _Family(_HOPPER, 132, _HOPPER_UNGROUPED),
+    "hopper_wgmma": _Family(_HOPPER, 132, _HOPPER_UNGROUPED),
 }
-# Where a group of one does better with other tiles.
-_UNGROUPED = {(family, 128): replace(_SHARED, stages=3) for family in ("hopper", "hopper_wgmma")}
 _MOST_DOT_ROWS, _MOST_DOT_ELEMENTS = 2, 512
 
 
@@ -104,11 +111,11 @@ def decode_tiles(
     arch: str, head_size: int, group: int, even_kv_heads: bool, heavy: bool = False
 ) -> DecodeTiles:
     """`heavy` says that options or the cache's layout need registers of their own."""
-    chip, bracket = lookup(arch), bisect.bisect_left(_HEAD_SIZES, head_size)
-    tiles = _FAMILIES[chip.family][0][bracket]
-    if group == 1:
-        tiles = _UNGROUPED.get((chip.family, _HEAD_SIZES[bracket]), tiles)
-    if heavy and chip.family in ("rdna3", "rdna4"):
+    chip = lookup(arch)
+    family = _FAMILIES[chip.family]
+    table = family.ungrouped if group == 1 and family.ungrouped else family.tiles
+    tiles = table[bisect.bisect_left(_HEAD_SIZES, head_size)]
+    if heavy and family.few_registers:
         tiles = replace(
             _WIDE, slices=max(tiles.slices, 2), stages=tiles.stages, dot_keys=tiles.dot_keys // 2
         )
@@ -129,7 +136,7 @@ def decode_tiles(
 
 
 def simulated_compute_units(arch: str) -> int:
-    return _FAMILIES[lookup(arch).family][1]
+    return _FAMILIES[lookup(arch).family].compute_units
 
 
 class Split(NamedTuple):

@@ -49,7 +49,7 @@ def plan(batch, arch="sm_90a"):
 
 @pytest.mark.parametrize("arch", ARCHS)
 def test_mixed_query_lengths_in_several_segments(arch):
-    batch = replace(SMALL, lengths=((1, 1100), *SMALL.lengths[1:]))
+    batch = replace(SMALL, lengths=((1, 2100 if arch == "gfx942" else 700), *SMALL.lengths[1:]))
     launches = run(batch.build(), arch, entry=kernels.decode_attention)
     assert [launch.kernel for launch in launches] == [SPLIT, MERGE]
 
@@ -175,7 +175,7 @@ def test_batch_shapes_and_lengths_share_one_binary():
 
 @pytest.mark.parametrize("arch", AMD_FAMILIES if THOROUGH else ["gfx1151"])
 def test_machine_code(arch):
-    batch = Batch(((1, 1100 if THOROUGH else 270), (3, 20)), heads=2, kv_heads=2, size=64)
+    batch = Batch(((1, 2100 if THOROUGH else 270), (3, 20)), heads=2, kv_heads=2, size=64)
     first, _ = run(batch.build(), arch, emulator())
     assert first.result["metadata"][".private_segment_fixed_size"] == 0
     executed = " ".join(first.result["opcodes"])
