@@ -108,9 +108,8 @@ class Dealer:
             )
         size = self.threads.members(nest.team)[1]
         main, lead, runs[sides[0][1]] = sides[0]
-        order = sorted(
-            nest.axes[::-1], key=lambda a: vectors.stride_along(main, a, self.inner) or math.inf
-        )
+        strides = {a: vectors.stride_along(main, a, self.inner) for a in reversed(nest.axes)}
+        order = sorted(strides, key=lambda axis: strides[axis] or math.inf)
         turned = next((side for side in sides if side[1] is not lead), None)
         if turned is None:
             runs[lead] = max(
