@@ -65,7 +65,7 @@ def _cuda(waves: int, rows: int, keys: int, stages: int, **more: Any) -> Attenti
 _CDNA = {
     128: (_amd(4, 32, 64), _amd(4, 32, 32)),
     256: (_amd(4, 16, 32),),
-    512: (_amd(4, 16, 16, value_parts=2),),
+    512: (_amd(4, 16, 32, 1, value_parts=2),),
 }
 _RDNA_512 = (_amd(2, 16, 16, shared_queries=True, value_parts=4),)
 _MMA_SYNC = {
