@@ -212,8 +212,11 @@ def decode(config: Config, tiles: DecodeTiles) -> Any:
                 cut = T.meta_var(lambda i: i * (length // segments) + T.min(i, length % segments))
                 origin = (begin // STRIDE + T.max(cut(part), 0)) * STRIDE
                 limit = T.min((begin // STRIDE + cut(part + 1)) * STRIDE, end)
-                where = T.meta_var((seq, bx * tiles.heads, start, queries, past, origin, begin))
-                s = T.meta_var(Segment(p, *where, limit, part == 0, segments == 1, slot + part))
+                rows = T.meta_var((seq, bx * tiles.heads, start, queries, past))
+                keys = T.meta_var((origin, begin, limit))
+                s = T.meta_var(
+                    Segment._make((p, *rows, *keys, part == 0, segments == 1, slot + part))
+                )
                 if tiles.dot_keys == 0:
                     by_matrix(s, row)
                 elif queries == 1:
