@@ -77,7 +77,7 @@ def _capture(call: Call, calls: int, sets: int) -> tuple[torch.cuda.CUDAGraph, t
 def _microseconds(graphs: Mapping[str, torch.cuda.CUDAGraph], calls: int) -> dict[str, float]:
     """The median time of one call. Contenders take turns, so a drifting clock is fair to all."""
     times: dict[str, list[float]] = {name: [] for name in graphs}
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     torch.cuda.synchronize()
     for replay in range(_REPLAYS[-1]):
         for name, graph in graphs.items():

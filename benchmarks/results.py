@@ -6,6 +6,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 from memhammer.benchmarks.workloads import CEILINGS, Workload
 
@@ -73,7 +74,7 @@ class Run:
 
     def to_json(self) -> str:
         """One result on each line."""
-        head = {"format": FORMAT} | asdict(self)
+        head: dict[str, Any] = {"format": FORMAT} | asdict(self)
         results = ",\n".join(json.dumps(result) for result in head.pop("results"))
         return f'{json.dumps(head)[:-1]}, "results": [\n{results}\n]}}\n'
 

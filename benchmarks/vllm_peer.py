@@ -40,7 +40,8 @@ def _stand_in_for_the_rest_of_vllm() -> None:
     vllm.triton_utils.triton = importlib.import_module("triton")
     vllm.triton_utils.tl = importlib.import_module("triton.language")
     modes = ["NONE", "FP8_PER_TENSOR", *(f"{t}_PER_TOKEN_HEAD" for t in ("INT8", "FP8", "INT4"))]
-    vllm.v1.kv_cache_interface.KVQuantMode = enum.IntEnum("KVQuantMode", modes, start=0)
+    quant_mode = enum.IntEnum("KVQuantMode", modes, start=0)  # type: ignore[misc]
+    vllm.v1.kv_cache_interface.KVQuantMode = quant_mode
     sys.modules["vllm"] = vllm
     for name in ("envs", "logger", "platforms", "triton_utils", "v1.kv_cache_interface"):
         sys.modules[f"vllm.{name}"] = functools.reduce(getattr, name.split("."), vllm)

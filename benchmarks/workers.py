@@ -45,7 +45,7 @@ def _serve(pipe: Connection, on_gpu: bool) -> None:
     if on_gpu:
         import torch
 
-        torch.cuda.set_stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]
+        torch.cuda.set_stream(torch.cuda.Stream())
     with contextlib.suppress(EOFError, BrokenPipeError):
         while True:
             job = pipe.recv()

@@ -23,7 +23,7 @@ class Launch:
     result: Layout  # of a new result
 
 
-_LAUNCHES: dict[Hashable, tuple[Launch, list[int], tuple[Any, Any]]] = {}
+_LAUNCHES: dict[Hashable, tuple[Launch, list[int], tuple[Any, ...]]] = {}
 
 
 def launch(

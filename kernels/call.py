@@ -7,7 +7,7 @@ import math
 import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -107,7 +107,7 @@ def require_tensor(name: str, value: Any, rank: int | None = None) -> None:
 def number(name: str, value: Any) -> float:
     if type(value) is not float and not isinstance(value, numbers.Real):
         raise TypeError(f"'{name}' must be a number, not {type(value).__name__}")
-    if not -math.inf < value < math.inf:
+    if not -math.inf < cast(float, value) < math.inf:
         raise ValueError(f"'{name}' must be finite, not {value}")
     return float(value)
 

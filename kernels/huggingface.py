@@ -74,6 +74,7 @@ def attend_for_transformers(
         softcap=softcap,
         sinks=sinks if s_aux is None else s_aux,
     )
+    assert isinstance(out, torch.Tensor)  # no log-sum-exp was asked for
     return out.transpose(1, 2).contiguous().to(value.dtype), None
 
 

@@ -64,7 +64,7 @@ def make_request(
     if score_mod is not None or mask_mod is not None:
         trace = scores.trace
         if torch.compiler.is_compiling():  # Dynamo cannot follow our symbolic values
-            trace = torch.compiler.disable(trace)  # type: ignore[no-untyped-call]
+            trace = torch.compiler.disable(trace)
         custom, captured = trace(score_mod, mask_mod)
         tensors |= {table.name: t for table, t in zip(custom.tables, captured, strict=True)}
     if window is not None and integer("window", window) < 1:

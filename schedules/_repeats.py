@@ -34,7 +34,7 @@ def replayed(entry: Entry) -> Entry:
 
 def _is_eager() -> bool:
     return (
-        torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+        torch.cuda.is_initialized()
         and not torch._C._len_torch_dispatch_stack()
         and not torch.cuda.is_current_stream_capturing()
     )

@@ -38,7 +38,7 @@ class AttentionTiles:
 
     def candidates(self, arch: str) -> Iterator[AttentionTiles]:
         """These tiles and their neighbours, nearest first. Some may not fit."""
-        choices = {
+        choices: dict[str, list[Any]] = {
             "waves": [n for n in (4, 8, 12, 16) if n * lookup(arch).wave <= 512],
             "rows": [16, 32],
             "keys": [n for n in (self.keys // 2, self.keys * 2) if 16 <= n <= 128],
@@ -49,7 +49,7 @@ class AttentionTiles:
         for count in range(3):
             for chosen in itertools.combinations(changes, count):
                 if len(dict(chosen)) == count:
-                    yield replace(self, fitted=False, **dict(chosen))  # type: ignore[arg-type]
+                    yield replace(self, fitted=False, **dict(chosen))
 
 
 def _amd(waves: int, rows: int, keys: int, stages: int = 2, **more: Any) -> AttentionTiles:
@@ -58,7 +58,7 @@ def _amd(waves: int, rows: int, keys: int, stages: int = 2, **more: Any) -> Atte
 
 def _cuda(waves: int, rows: int, keys: int, stages: int, **more: Any) -> AttentionTiles:
     options = {"shared_queries": True, "shared_output": True} | more
-    return AttentionTiles(waves, rows, keys, stages, **options)  # type: ignore[arg-type]
+    return AttentionTiles(waves, rows, keys, stages, **options)
 
 
 # For heads up to each size: the usual tiles, and then any that leave room for heavy options.

@@ -57,7 +57,7 @@ def tuned(key: str, arch: str, default: Tiles) -> Tiles:
     if _state.asked is not None:
         _state.asked.append(Question(key, arch, default))
         if type(_state.forced) is type(default):
-            return cast(Tiles, _state.forced)
+            return _state.forced
     if key not in winners().get(arch, ()):
         return default
     return cast(Tiles, _stored(key, arch, cast(Hashable, default)))

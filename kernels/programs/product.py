@@ -132,8 +132,10 @@ class _Numbers:
         offset = T.cast(self.value(operand.origin), self.product.offset_type)
         for index, stride in zip(_own(operand, indices), operand.strides, strict=True):
             wide = T.cast(index, self.product.offset_type)
-            nested = isinstance(stride, Layout)
-            offset += stride.offset([wide]) if nested else wide * self.value(stride)
+            if isinstance(stride, Layout):
+                offset += stride.offset([wide])
+            else:
+                offset += wide * self.value(stride)
         return offset
 
     def move_along_k(self) -> bool:

@@ -59,7 +59,7 @@ def _caches(model: Model, page: int) -> Iterator[Sequence[torch.Tensor]]:
     dtype, sizes = model.cache_dtype or model.dtype, [model.head_size, model.value_size]
     yield [_blank(dtype, 2, page, model.kv_heads, size) for size in sizes]
     yield [_blank(dtype, 2, model.kv_heads, page, size).transpose(1, 2) for size in sizes]
-    yield _blank(dtype, 2, page, model.kv_heads, sum(sizes)).split(sizes, -1)  # type: ignore[no-untyped-call]
+    yield _blank(dtype, 2, page, model.kv_heads, sum(sizes)).split(sizes, -1)
 
 
 def _layers(model: Model) -> Iterator[dict[str, Any]]:
@@ -87,9 +87,8 @@ def serve_paged(model: Model, page: int) -> None:
     slopes = _blank("float32", model.heads) if model.alibi else None
     for (tensors, options), layer in itertools.product(_paged_batches(model, page), _layers(model)):
         for decode in (None, False):
-            kernels.paged_attention(
-                *tensors, alibi_slopes=slopes, decode=decode, **options, **layer
-            )
+            given: dict[str, Any] = {"alibi_slopes": slopes, "decode": decode, **options, **layer}
+            kernels.paged_attention(*tensors, **given)
 
 
 def serve_sharded(model: Model, page: int, ranks: int) -> None:

@@ -120,7 +120,7 @@ def _programs(namespace: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
 
     from memhammer.compiler import functions_of
 
-    found, scheduled = {}, set()
+    found, scheduled = {}, set[str]()
     for name, value in namespace.items():
         if isinstance(value, tvm.tirx.PrimFunc):
             found[name] = value

@@ -132,7 +132,7 @@ class _Sampler:
 
     def _holds(self, condition: Expr, points: dict[Expr, Points]) -> NDArray[np.bool_] | bool:
         if sample.is_exact(condition) and condition.vars <= points.keys():
-            return sample.evaluate(condition, points) != 0
+            return sample.evaluate(condition, points).astype(bool)
         if not self.sure:
             return True
         # A bound that all units share may be just what keeps them apart.

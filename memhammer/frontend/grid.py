@@ -105,11 +105,12 @@ def _continues(stmt: Stmt) -> bool:
 def _without_continue(body: Body) -> Body:
     """A unit that skips the rest of its loop must still reach the barriers after it."""
     position = next((i for i, stmt in enumerate(body) if _continues(stmt)), len(body))
-    before, (first, *rest) = body[:position], body[position:] or [None]
+    before, rest = body[:position], body[position + 1 :]
+    first = body[position] if position < len(body) else None
     if not isinstance(first, If):
         return before
     if not first.otherwise and isinstance(first.body[-1], Jump):
-        skipping, staying = _without_continue(first.body), _without_continue(tuple(rest))
+        skipping, staying = _without_continue(first.body), _without_continue(rest)
         return (*before, If(ops.negate(first.condition), skipping, body=staying, site=first.site))
     once = For(var("once", "int32", 0, 0), const(1), body=body[position:], site=first.site)
     return (*before, once)

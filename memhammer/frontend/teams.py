@@ -82,7 +82,7 @@ class _Teams:
         tiles = {
             b: c for b, c in variance.names.items() if isinstance(b, Buffer) and b.in_registers
         }
-        self.carried.update(tiles)
+        self.carried.update(tiles.items())
         nests = [stmt for stmt in statements(phase.body) if isinstance(stmt, Nest)]
         common = {nest for nest in nests if not variance.of_statement(nest)}
         written = dict.fromkeys(nest.buffer for nest in nests if not nest.buffer.in_registers)

@@ -43,7 +43,8 @@ class Variance:
             self._visit(body, _NONE, None)
 
     def of(self, *exprs: Expr) -> Causes:
-        names: list[Expr | Buffer] = [n for expr in exprs for n in (*expr.vars, *expr.buffers)]
+        names: list[Expr | Buffer] = [name for expr in exprs for name in expr.vars]
+        names += [buffer for expr in exprs for buffer in expr.buffers]
         return _NONE.union(*map(self._atoms, exprs), *(self.names.get(n, _NONE) for n in names))
 
     def of_statement(self, stmt: Stmt) -> Causes:

@@ -312,10 +312,10 @@ def _quotient(expr: Expr, by: int) -> Expr:
     inner, common = _reduced(high, offset % by, by, expr.dtype)
     result, by = result + offset // by, by // common
     if inner.op == "floordiv" and inner.args[1].is_const and inner.args[1].value > 0:
-        return result + inner.args[0] // (inner.args[1].value * by)
+        return result + inner.args[0] // int(inner.args[1].value * by)
     if inner.op == "floormod" and inner.args[1].is_const and inner.args[1].value > 0:
         if inner.args[1].value % by == 0:
-            return result + inner.args[0] // by % (inner.args[1].value // by)
+            return result + inner.args[0] // by % int(inner.args[1].value // by)
     multiple = inner.multiple // by if inner.multiple % by == 0 else 1
     facts = (inner.lo // by, inner.hi // by, multiple)
     return result + node("floordiv", expr.dtype, (inner, like(by, inner)), None, facts)

@@ -83,11 +83,11 @@ def _bitwise(op: str, a: Expr, b: Expr) -> Expr:
         a, b = b, a
     if b.is_const and b.value >= 0:
         if op == "shr" and b.value < 31:
-            return a // (1 << b.value)
+            return a // (1 << int(b.value))
         if op == "shl" and b.value < 31 and a.hi << b.value <= dtypes.limits(a.dtype)[1]:
-            return a * (1 << b.value)
+            return a * (1 << int(b.value))
         if op == "bitand" and b.value & (b.value + 1) == 0 and b.value < 1 << 30:
-            return a % (b.value + 1)
+            return a % (int(b.value) + 1)
         if op in ("bitor", "xor") and b.value == 0:
             return a
     facts = None

@@ -23,7 +23,7 @@ _EXACT_TYPES = frozenset(("bool", *dtypes.INDEX_TYPES))
 def grid(variables: Sequence[Expr], most: int | None = None) -> dict[Expr, Points]:
     """All combinations of the variables' values, or of the first `most` of each."""
     counts = [min(v.extent, most or v.extent) for v in variables]
-    axes = np.indices(counts, np.int64).reshape(len(counts), -1) if counts else []
+    axes = list(np.indices(counts, np.int64).reshape(len(counts), -1)) if counts else []
     return {v: axis + v.lo for v, axis in zip(variables, axes, strict=True)}
 
 

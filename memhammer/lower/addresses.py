@@ -20,17 +20,17 @@ def slot_offset(tile: SharedTile, bindings: Mapping[Expr, Expr]) -> Expr:
 
 def shared_offset(tile: SharedTile, indices: Sequence[Expr]) -> Expr:
     """A swizzle is linear, so the lane's part and the register's constant are swizzled apart."""
-    offset = const(0) + tile.layout.offset(indices or [const(0)])
+    offset: Expr = const(0) + tile.layout.offset(indices or [const(0)])
     swizzle = tile.swizzle
     parts, constant = terms(offset)
     low = {atom: c for atom, c in parts.items() if c * atom.multiple % swizzle.period}
-    whole = offset - from_terms(low, constant % swizzle.period)
+    whole: Expr = offset - from_terms(low, constant % swizzle.period)
     varying, constant = from_terms(low), constant % swizzle.period
     if constant & _possible_bits(varying):
         return whole + _swizzled(swizzle, varying + constant)[0]
     moved, touched = _swizzled(swizzle, varying)
-    constant = swizzle(constant)
-    return whole + ops.binary("xor", moved, constant & touched) + (constant & ~touched)
+    constant = int(swizzle(constant))
+    return whole + ops.binary("xor", moved, constant & touched) + int(constant & ~touched)
 
 
 def _possible_bits(index: Expr) -> int:

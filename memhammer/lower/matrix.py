@@ -34,20 +34,13 @@ class _Multiplier:
 
     def corners(self, roles: str) -> Iterator[Point]:
         """The first point of each instruction, over these roles and every axis that has none."""
-        axes = {axis: range(axis.lo, axis.hi + 1) for axis in self.nest.axes}
-        for role, axis in self.tiling.axes.items():
-            mask = sum(1 << bit for bit in self.bits[role])
-            del axes[axis]
-            axes[axis] = (
-                [c for c in range(axis.lo, axis.hi + 1) if not c & mask]
-                if role in roles
-                else [axis.lo]
-            )  # type: ignore[assignment]
-        order = [a for a in axes if a not in self.tiling.axes.values()] + [
-            self.tiling.axes[r] for r in "kmn"
-        ]
-        for point in itertools.product(*(axes[axis] for axis in order)):
-            where = dict(zip(order, point, strict=True))
+        steps = {axis: list(range(axis.lo, axis.hi + 1)) for axis in self.nest.axes}
+        for role in "kmn":  # innermost last
+            axis, mask = self.tiling.axes[role], sum(1 << bit for bit in self.bits[role])
+            starts = [coordinate for coordinate in steps.pop(axis) if not coordinate & mask]
+            steps[axis] = starts if role in roles else starts[:1]
+        for point in itertools.product(*steps.values()):
+            where = dict(zip(steps, point, strict=True))
             yield {axis: where[axis] for axis in self.nest.axes}
 
     def slots(self, fragment: Fragment, corner: Mapping[Expr, int]) -> Iterator[Point]:

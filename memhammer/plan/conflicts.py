@@ -91,7 +91,7 @@ class BankSearch:
         if len(rows) != 1:
             return None
         count = (shape[rows[0]] & -shape[rows[0]]).bit_length() - 1
-        sizes = [(size,) for size in shape]
+        sizes: list[tuple[int, ...]] = [(size,) for size in shape]
         sizes[rows[0]] = (shape[rows[0]] >> count, *[2] * count)
 
         def make(choice: Choice) -> Layout:

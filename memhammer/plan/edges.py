@@ -18,7 +18,8 @@ def interior(nest: Nest) -> tuple[Expr, Nest] | None:
         if part.op == "select" and part.args[1].is_const != part.args[2].is_const:
             usual = part.args[0] if part.args[2].is_const else ops.negate(part.args[0])
             expected += ops.conjuncts(usual)
-    conditions, settled = [], {}
+    conditions: list[Expr] = []
+    settled: dict[Expr, Expr] = {}
     for comparison in dict.fromkeys(expected):
         always = _throughout(comparison, nest)
         if always and always is not ops.FALSE:

@@ -186,7 +186,7 @@ class Layouts:
     def _coalescing(self, tile: Buffer) -> tuple[list[Bit], int]:
         """The tile's bits in the order of its hottest access to memory, but for those of one
         vector, and how many of them make a line."""
-        found = []
+        found: list[tuple[bool, int, Nest, Expr, Expr]] = []
         for nest in self._hottest_first():
             for access in nest.tiles():
                 if access.value is tile and (memory := _main_access(nest)):

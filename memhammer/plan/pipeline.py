@@ -182,7 +182,7 @@ class Pipelines:
         for work in shared[1:]:
             _move_up(body, work, shared[0])
         batches = [shared, *([work] for work in held.values() if work not in shared)]
-        last, late = 0, []
+        last, late = 0, list[Work]()
         for batch in filter(None, batches):
             # A register tile is fetched again once it is dead, so that it needs no second copy.
             tile = batch[-1].nest.buffer

@@ -72,7 +72,8 @@ def footprint(access: Access, team: Team, plan: Plan) -> Footprint:
             active &= sample.evaluate(guard, known) != 0
     size = dtypes.size(buffer.dtype)
     if tile := plan.shared.get(buffer):
-        indices = [sample.evaluate(index, known) for index in access.element.args] or [0]
+        indices = [sample.evaluate(index, known) for index in access.element.args]
+        indices = indices or [np.zeros(1, np.int64)]
         addresses = tile.offset + tile.swizzle(tile.layout.offset(indices)) * size
     else:
         offset = global_offset(buffer, access.element.args)

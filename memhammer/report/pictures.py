@@ -92,7 +92,8 @@ def _elements(access: Access, touched: Footprint, arch: Arch) -> tuple[str, str]
 def _banks(access: Access, touched: Footprint, arch: Arch) -> tuple[str, str]:
     """The instruction with the most conflicts, cycle by cycle."""
     phases = arch.banks.phases(access.size, access.writes)
-    addresses, active = (a.reshape(-1, arch.wave) for a in (touched.addresses, touched.active))
+    addresses = touched.addresses.reshape(-1, arch.wave)
+    active = touched.active.reshape(-1, arch.wave)
     worst = max(
         np.flatnonzero(active.any(axis=1)),
         key=lambda i: phases.extra_cycles(addresses[i], access.size, active[i]),

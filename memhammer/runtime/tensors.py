@@ -61,7 +61,7 @@ def adopt(value: Any, name: str) -> Any:
     import torch
 
     try:
-        return torch.from_dlpack(value)
+        return torch.utils.dlpack.from_dlpack(value)
     except (BufferError, RuntimeError) as error:
         raise TypeError(f"'{name}' cannot be shared through DLPack: {error}") from error
 
@@ -111,4 +111,5 @@ def flat_view(value: Any, kind: TensorType) -> NDArray[Any]:
         raw = value.detach().as_strided((kind.span,), (1,)).view(sys.modules["torch"].uint8)
         return raw.numpy().view(numpy_type(kind.dtype))  # type: ignore[no-any-return]
     bits = np.asarray(value).view(f"u{value.itemsize}")
-    return np.lib.stride_tricks.as_strided(bits, (kind.span,), (value.itemsize,)).view(value.dtype)
+    flat = np.lib.stride_tricks.as_strided(bits, (kind.span,), (value.itemsize,))
+    return np.asarray(flat.view(value.dtype))

@@ -75,14 +75,14 @@ class Machine:
 
     def _loop(self, loop: For | While, entered: Mask) -> Mask:
         outer = self.jumped["break"], self.jumped["continue"]
-        extent = self._value(loop.extent, entered) if isinstance(loop, For) else None
+        extent = self._value(loop.extent, entered) if isinstance(loop, For) else np.zeros(1)
         mask, step = entered, 0
         while True:
             if isinstance(loop, For):
                 self.names[loop.var] = np.array([step], numpy_type(loop.var.dtype))
             mask = mask & (
                 self._value(loop.condition, mask) if isinstance(loop, While) else step < extent
-            )  # type: ignore[operator]
+            )
             if not mask.any():
                 self.jumped["break"], self.jumped["continue"] = outer
                 return entered & ~self.jumped["exit"]
@@ -197,7 +197,7 @@ class Machine:
                         if kept.any():
                             self.shared.read(access, by_all=True)
             case intrinsics.COPY_ASYNC:
-                self._copy(*args, mask=mask)
+                self._copy(mask, *args)
             case intrinsics.COPY_COMMIT | intrinsics.GROUP_COMMIT:
                 (self.copies if name == intrinsics.COPY_COMMIT else self.products).commit(mask)
             case intrinsics.COPY_WAIT | intrinsics.GROUP_WAIT:
@@ -213,7 +213,7 @@ class Machine:
             case _:
                 raise SimulationError(f"{self.arch.name} has no '{name}'")
 
-    def _copy(self, target: Expr, source: Expr, size: Expr, present: Expr, mask: Mask) -> None:
+    def _copy(self, mask: Mask, target: Expr, source: Expr, size: Expr, present: Expr) -> None:
         width = size.value // dtypes.size(target.value.dtype)
         data = self._load(source.value, source.args[0], width, mask & self._value(present, mask))
         access = self._access(target.value, target.args[0], width, mask)

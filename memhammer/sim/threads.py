@@ -55,4 +55,4 @@ class Threads:
         missing = np.repeat(active, size) & self.present & ~mask
         if missing.any():
             raise self.fault(int(missing.argmax()), f"{what}: it is skipped")
-        return active  # type: ignore[no-any-return]
+        return np.asarray(active)

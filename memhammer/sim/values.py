@@ -23,7 +23,7 @@ def numpy_type(dtype: str) -> np.dtype[Any]:
 
 def _divide(a: Array, b: Array) -> Array:
     if a.dtype.kind not in "iu":
-        return a / b  # type: ignore[no-any-return]
+        return a / b
     return (a - np.fmod(a, b)) // b  # type: ignore[no-any-return]
 
 

@@ -25,7 +25,7 @@ def dtype_name(dtype: Any) -> str:
     if type(dtype).__module__ == "torch":
         return str(dtype).removeprefix("torch.")
     try:
-        return np.dtype(dtype).name
+        return str(np.dtype(dtype).name)
     except TypeError:
         return str(dtype)
 
@@ -68,7 +68,7 @@ def split(tensor: Any, name: str) -> tuple[Any, Layout]:
             )
         import torch as library
 
-        return split(library.from_dlpack(tensor), name)
+        return split(library.utils.dlpack.from_dlpack(tensor), name)
     tensor, size = np.asarray(tensor), tensor.itemsize
     if tensor.dtype.kind in "OSUTMm" or tensor.dtype.names or not tensor.dtype.isnative:
         raise TypeError(f"'{name}' must hold numbers in native byte order, not {tensor.dtype}")

@@ -223,7 +223,11 @@ def _spelled_out(key: Any, ndim: int) -> list[int | slice | None]:
     items = list(key) if isinstance(key, tuple) else [key]
     for place, item in enumerate(items):
         if not (item is None or item is ... or isinstance(item, slice)):
-            if isinstance(item, bool) or getattr(item, "ndim", 0) or not hasattr(item, "__index__"):
+            if (
+                isinstance(item, bool)
+                or getattr(item, "ndim", 0) > 0
+                or not hasattr(item, "__index__")
+            ):
                 raise TypeError(f"a view takes integers, slices, ... and None, not {item!r}")
             items[place] = operator.index(item)
     missing = ndim - sum(item is not None and item is not ... for item in items)
