@@ -37,7 +37,9 @@ class AmdGenerator(AmdLanes):
     def module_parts(self) -> tuple[str, str]:
         threads = self.frame.threads
         attributes = (
-            f'"amdgpu-flat-work-group-size"="{threads},{threads}" "uniform-work-group-size"="true"'
+            f'"amdgpu-flat-work-group-size"="{threads},{threads}" "uniform-work-group-size"="true" '
+            # LLVM would widen what we kept narrow, and its half registers ran wrong in emulation.
+            '"target-features"="-unaligned-access-mode,-real-true16"'
         )
         tail = (
             f"@lds = internal addrspace(3) global [{self.frame.lds_bytes} x i8] poison, align 16",
