@@ -23,11 +23,11 @@ def program(arch: str, config: Config, tiles: AttentionTiles) -> Any:
 
 def prefill(call: Call, skip: int = 0) -> None:
     """Attend for the sequences that have more than `skip` queries."""
-    _tuned_program(call.arch, call.config, tuned.generation())(skip, *call.arguments)
+    tuned_program(call.arch, call.config, tuned.generation())(skip, *call.arguments)
 
 
 @functools.lru_cache(maxsize=1024)
-def _tuned_program(arch: str, config: Config, generation: Hashable) -> Any:
+def tuned_program(arch: str, config: Config, generation: Hashable) -> Any:
     default = default_tiles(arch, config)
     return program(arch, config, tuned.tuned(problem_key(config), arch, default))
 

@@ -82,7 +82,7 @@ def _build_the_rest(call: Call) -> None:
     if call.config.page_size:
         _, segments, merge = split.programs(call)
         for program in (
-            prefill._tuned_program(call.arch, call.config, tuned.generation()),
+            prefill.tuned_program(call.arch, call.config, tuned.generation()),
             segments,
             merge,
         ):
