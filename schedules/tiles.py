@@ -34,7 +34,7 @@ class AttentionTiles:
             return replace(self, rows=16)
         if self.stages > 1:
             return replace(self, stages=1)
-        return replace(self, value_parts=self.value_parts * 2) if self.value_parts < 4 else None
+        return replace(self, value_parts=self.value_parts * 2) if self.value_parts < 8 else None
 
     def candidates(self, arch: str) -> Iterator[AttentionTiles]:
         """These tiles and their neighbours, nearest first. Some may not fit."""
