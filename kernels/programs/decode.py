@@ -181,6 +181,7 @@ def decode(config: Config, tiles: DecodeTiles) -> Any:
     def decode_attention(
         most_queries: T.int32, workgroups: T.int32, shortest: T.int32, most: T.int32
     ):
+        T.func_attr({"early_launch": True})
         p = T.meta_var(Operands(config))
         partials, records, slots, depth = T.meta_var(
             workspace(p.heads, p.sequences, config.value_size)

@@ -134,6 +134,7 @@ def merge(dtype: str, size: int, step: int, dense: bool, lse: bool) -> Any:
 
     @T.prim_func(s_tir=True)
     def merge_segments():
+        T.func_attr({"early_launch": True})
         sequences, heads = T.int32(), T.int32()
         partials, records, _slots, depth = T.meta_var(workspace(heads, sequences, size))
         O, LSE = T.meta_var(outputs(sequences, heads))

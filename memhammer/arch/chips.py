@@ -27,6 +27,7 @@ class Arch:
     copies_in_lane_order: bool = False  # such a copy fills consecutive places, lane by lane
     group_products: bool = False  # four waves multiply together, from shared memory (wgmma)
     product_priority: bool = False  # its matrix units run beside its vector units
+    early_launch: bool = False  # a grid can be set up while the stream's previous one runs
     features: frozenset[str] = frozenset()  # instructions that only the back end asks about
     max_threads: int = 1024
 
@@ -81,7 +82,7 @@ _AMPERE = Arch(
     collective_loads=instructions.LDMATRIX,
     async_copy_bytes=(4, 8, 16),
 )
-_HOPPER = replace(_AMPERE, name="sm_90", family="hopper", lds_bytes=227 * KIB)
+_HOPPER = replace(_AMPERE, name="sm_90", family="hopper", lds_bytes=227 * KIB, early_launch=True)
 
 ARCHITECTURES = {
     arch.name: arch

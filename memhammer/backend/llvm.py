@@ -14,7 +14,7 @@ from typing import ClassVar
 
 from memhammer.arch import Arch
 from memhammer.backend.arithmetic import Arithmetic, Value, llvm_type
-from memhammer.ir import dtypes, ops
+from memhammer.ir import dtypes, intrinsics, ops
 from memhammer.ir.expr import Buffer, Expr, from_terms, terms
 from memhammer.ir.lowered import Frame
 from memhammer.ir.stmt import (
@@ -49,6 +49,12 @@ class Generator(Arithmetic):
         super().__init__()
         self.function, self.arch, self.frame = function, arch, Frame.of(function)
         self.written = buffers_written(*statements(self.frame.body))
+        # Until such a kernel's wait, others still write its inputs. Loads of what is declared
+        # constant may move ahead of the wait, and come from a cache that it does not refresh.
+        self.overlaps = any(
+            isinstance(stmt, Effect) and stmt.value.value == intrinsics.AWAIT_STREAM
+            for stmt in self.frame.body
+        )
         self.values: ChainMap[Expr, Value] = ChainMap()
         self.definitions: dict[Expr, Expr] = {}
         self.pointers = {
@@ -77,7 +83,8 @@ class Generator(Arithmetic):
             name = f"%arg{position}"
             if isinstance(param, Buffer):
                 self.pointers[param] = Value(GLOBAL, name)
-                params.append(f"{GLOBAL} noalias {'readonly ' * (param not in self.written)}{name}")
+                promises = "noalias " * (not self.overlaps) + "readonly " * self._is_constant(param)
+                params.append(f"{GLOBAL} {promises}{name}")
             else:
                 stored = Value(_stored_type(param.dtype), name)
                 self.values[param] = self._from_memory(stored, param.dtype)
@@ -93,6 +100,9 @@ class Generator(Arithmetic):
         return "\n".join(
             [*lines, "!0 = !{}", '!1 = !{!"llvm.loop.unroll.disable"}', *self.metadata, ""]
         )
+
+    def _is_constant(self, buffer: Buffer) -> bool:
+        return buffer.scope == "global" and buffer not in self.written and not self.overlaps
 
     def new_label(self) -> str:
         return f"block{next(self._labels)}"
@@ -220,7 +230,7 @@ class Generator(Arithmetic):
         kind, pointer = _stored_type(dtype), self.pointer(buffer, index)
         pointer = self.choose(guard, pointer, self.pointers[buffer]) if guard else pointer
         note = self.SHARED_READ_NOTE if buffer.scope == "shared" else ""
-        if buffer.scope == "global" and buffer not in self.written:
+        if self._is_constant(buffer):
             note = ", !invariant.load !0"
         text = (
             f"load {'volatile ' * bool(guard)}{kind}, {pointer}, align {_alignment(buffer, dtype)}"

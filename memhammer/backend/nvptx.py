@@ -20,6 +20,7 @@ _NATIVE_MATH = {
     intrinsics.RECIPROCAL: "rcp.approx.ftz.f32",
 }
 _PLAIN = {
+    intrinsics.AWAIT_STREAM: "griddepcontrol.wait; griddepcontrol.launch_dependents;",
     intrinsics.COPY_COMMIT: "cp.async.commit_group;",
     intrinsics.GROUP_COMMIT: "wgmma.commit_group.sync.aligned;",
     intrinsics.GROUP_PUBLISH: "fence.proxy.async.shared::cta;",

@@ -13,6 +13,9 @@ BARRIER = "barrier"  # () all waves meet; orders shared memory. T.tvm_storage_sy
 WAVE_SYNC = "wave_sync"  # () orders memory among one wave's lanes. T.tvm_storage_sync("warp")
 GLOBAL_BARRIER = "global_barrier"  # () a barrier that also orders the workgroup's global accesses
 
+# () Waits for the stream's earlier kernels, and lets the next one be set up. It comes first.
+AWAIT_STREAM = "await_stream"
+
 PRIORITY = "priority"  # (level) a hint: of two waves that could run, the higher goes first
 
 RECIPROCAL = "reciprocal"  # (float32) to about one unit in the last place

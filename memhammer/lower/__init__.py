@@ -8,7 +8,7 @@ from typing import Any
 from memhammer.ir import intrinsics, ops
 from memhammer.ir.expr import Buffer, Expr, const, var
 from memhammer.ir.lowered import ARCH, SIGNATURE, symbols_of
-from memhammer.ir.stmt import Alloc, Body, For, Function, Let
+from memhammer.ir.stmt import Alloc, Body, Effect, For, Function, Let
 from memhammer.lower.context import Context
 from memhammer.lower.naming import name_common_values, without_unused
 from memhammer.lower.steps import write_body
@@ -25,7 +25,8 @@ def lower_plan(plan: Plan) -> Function:
     write_body(context, plan.body)
     tiles = [*(context.flat[tile] for tile in plan.shared), *context.holders.values()]
     indices, lets = _thread_indices(plan)
-    body: Body = (*map(Alloc, tiles), *lets, *context.emitter.body)
+    waits = [Effect(ops.call(intrinsics.AWAIT_STREAM, "void"))] * _launches_early(plan)
+    body: Body = (*map(Alloc, tiles), *lets, *waits, *context.emitter.body)
     body = name_common_values(without_unused(body))
     for thread, index in reversed(indices.items()):
         body = (For(index, const(index.extent), thread, body=body),)
@@ -35,6 +36,10 @@ def lower_plan(plan: Plan) -> Function:
     attrs = {ARCH: plan.arch.name, SIGNATURE: json.dumps(_signature(plan, context))}
     name = source.name + "_kernel" * (source.name in _RESERVED)
     return Function(name, (*params, *symbols_of(source)), body, source.assumptions, attrs)
+
+
+def _launches_early(plan: Plan) -> bool:
+    return plan.arch.early_launch and bool(int(plan.kernel.function.attrs.get("early_launch", 0)))
 
 
 def _thread_indices(plan: Plan) -> tuple[dict[str, Expr], list[Let]]:
@@ -82,4 +87,5 @@ def _signature(plan: Plan, context: Context) -> dict[str, Any]:
         "grid": [
             _formula(grid[f"blockIdx.{x}"][1]) if f"blockIdx.{x}" in grid else 1 for x in "xyz"
         ],
+        "early": _launches_early(plan),
     }

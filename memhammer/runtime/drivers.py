@@ -5,14 +5,22 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-from collections.abc import Iterator
+import struct
+from collections.abc import Callable, Iterator
 from ctypes import byref, c_char_p, c_int, c_void_p
 from pathlib import Path
 from typing import Any, ClassVar
 
+from memhammer.runtime.image import Dim3
+
+# Takes the grid and the stream, and gives a status.
+Launch = Callable[[int, int, int, int], int]
+
 BUFFER_POINTER, BUFFER_SIZE = 1, 2  # {CU,HIP}_LAUNCH_PARAM_BUFFER_{POINTER,SIZE}
 _CAPTURE_RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED, hipStreamCaptureModeRelaxed
 _MAX_DYNAMIC_SHARED_SIZE = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+_EARLY = 6  # CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+_ATTRIBUTE, _CONFIG = struct.Struct("<i4xi60x"), struct.Struct("<7I4xQQI4x")  # CUlaunch{...}
 
 
 class Driver:
@@ -41,6 +49,19 @@ class Driver:
 
     def allow_shared(self, function: c_void_p, size: int) -> None:
         """Let launches of the function ask for this much shared memory."""
+
+    def launcher(
+        self, function: c_void_p, block: Dim3, shared: int, extra: Any, early: bool
+    ) -> Launch:
+        """For one thread's use. `extra` leads to the arguments."""
+        launch, handle, (bx, by, bz) = self.launch, c_void_p(), block
+
+        def run(x: int, y: int, z: int, stream: int) -> int:
+            handle.value = stream
+            status: int = launch(function, x, y, z, bx, by, bz, shared, handle, None, extra)
+            return status
+
+        return run
 
     def check(self, status: int, action: str) -> None:
         if status:
@@ -97,6 +118,22 @@ class Cuda(Driver):
     def allow_shared(self, function: c_void_p, size: int) -> None:
         status = self.library.cuFuncSetAttribute(function, _MAX_DYNAMIC_SHARED_SIZE, size)
         self.check(status, f"asking for {size} bytes of shared memory")
+
+    def launcher(
+        self, function: c_void_p, block: Dim3, shared: int, extra: Any, early: bool
+    ) -> Launch:
+        if not early:
+            return super().launcher(function, block, shared, extra, early)
+        memory = ctypes.create_string_buffer(bytes(_CONFIG.size) + _ATTRIBUTE.pack(_EARLY, 1))
+        attribute = ctypes.addressof(memory) + _CONFIG.size
+        launch, pack, (bx, by, bz) = self.library.cuLaunchKernelEx, _CONFIG.pack_into, block
+
+        def run(x: int, y: int, z: int, stream: int) -> int:
+            pack(memory, 0, x, y, z, bx, by, bz, shared, stream, attribute, 1)
+            status: int = launch(memory, function, None, extra)
+            return status
+
+        return run
 
 
 class Hip(Driver):

@@ -70,7 +70,8 @@ def _load(binary: bytes, name: str, shared: int, device: int) -> tuple[int | Non
 class _Scratch(threading.local):
     """What a launch hands to the driver by address. Each thread has its own."""
 
-    def __init__(self, driver: drivers.Driver, size: int) -> None:
+    def __init__(self, function: ctypes.c_void_p, image: Image, size: int) -> None:
+        driver = drivers.driver()
         arguments, self.size = ctypes.create_string_buffer(size), ctypes.c_size_t(size)
         extra = (ctypes.c_void_p * 5)(
             drivers.BUFFER_POINTER,
@@ -80,7 +81,9 @@ class _Scratch(threading.local):
             driver.END,
         )
         context = driver.Context()
-        self.parts = arguments, extra, ctypes.c_void_p(), context, ctypes.byref(context)
+        early = image.signature.early
+        launch = driver.launcher(function, image.block, image.dynamic_lds, extra, early)
+        self.parts = arguments, launch, context, ctypes.byref(context)
 
 
 class Kernel:
@@ -91,11 +94,11 @@ class Kernel:
             raise ValueError(
                 f"'{image.name}' was compiled for {image.arch}, but the GPU is {arch_of(device)}"
             )
-        self.name, self.block, self.shared = image.name, image.block, image.dynamic_lds
+        self.name, self.block = image.name, image.block
         self.driver, self.device, self.stream_of = drivers.driver(), device, _stream_getter()
-        self.context, self.function = _load(image.binary, self.name, self.shared, device)
+        self.context, function = _load(image.binary, self.name, image.dynamic_lds, device)
         layout = argument_layout((*image.signature.params, *image.signature.symbols))
-        self.pack, self.scratch = layout.pack_into, _Scratch(self.driver, layout.size)
+        self.pack, self.scratch = layout.pack_into, _Scratch(function, image, layout.size)
         most = (self.driver.MOST_THREADS // threads for threads in self.block)
         x, y, z = map(min, GRID_LIMITS, most)
         self.grid_limits = x, y, z
@@ -108,15 +111,14 @@ class Kernel:
             )
 
     def launch(self, grid: Dim3, values: Sequence[Any]) -> None:
-        driver, function, (x, y, z) = self.driver, self.function, grid
-        (bx, by, bz), shared = self.block, self.shared
-        arguments, extra, stream, context, context_address = self.scratch.parts
+        driver, (x, y, z) = self.driver, grid
+        arguments, launch, context, context_address = self.scratch.parts
         self.pack(arguments, 0, *values)
-        stream.value = self.stream_of(self.device)
+        stream = self.stream_of(self.device)
         if not driver.get_context(context_address) and context.value == self.context:
-            status = driver.launch(function, x, y, z, bx, by, bz, shared, stream, None, extra)
+            status = launch(x, y, z, stream)
         else:
             with driver.inside(self.context):
-                status = driver.launch(function, x, y, z, bx, by, bz, shared, stream, None, extra)
+                status = launch(x, y, z, stream)
         if status:
             driver.check(status, f"the launch of '{self.name}'")

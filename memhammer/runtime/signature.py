@@ -130,13 +130,15 @@ class Signature:
     symbols: tuple[Param, ...]  # sizes and strides, passed after the parameters
     assumptions: tuple[Formula, ...]
     grid: tuple[Formula, ...]
+    early: bool = False  # the kernel itself waits for the stream, so it may be launched early
 
     @staticmethod
     def from_json(data: Mapping[str, Any]) -> Signature:
         params, symbols = (
             tuple(Param(**entry) for entry in data[key]) for key in ("params", "symbols")
         )
-        return Signature(params, symbols, tuple(data["assumptions"]), tuple(data["grid"]))
+        assumptions, grid = tuple(data["assumptions"]), tuple(data["grid"])
+        return Signature(params, symbols, assumptions, grid, data.get("early", False))
 
     @functools.cached_property
     def deciding(self) -> frozenset[Param]:

@@ -196,6 +196,8 @@ class Machine:
                     for access, kept in (background.only(read, job.mask) for read in job.reads):
                         if kept.any():
                             self.shared.read(access, by_all=True)
+            case intrinsics.PRIORITY | intrinsics.AWAIT_STREAM:
+                pass  # waves run in step here, and kernels one after another
             case intrinsics.COPY_ASYNC:
                 self._copy(mask, *args)
             case intrinsics.COPY_COMMIT | intrinsics.GROUP_COMMIT:

@@ -69,8 +69,6 @@ class SignallingMachine(Machine):
         )
 
     def _effect(self, name: str, args: Sequence[Expr], mask: Mask) -> None:
-        if name == intrinsics.PRIORITY:
-            return
         if name == intrinsics.COPY_IN_ORDER:
             name, args = intrinsics.COPY_ASYNC, self._as_plain_copy(args, mask)
         if name not in NAMES:
