@@ -51,7 +51,7 @@ class Evaluator:
         lookups: frozenset[Expr] = frozenset(),
     ) -> None:
         self.context, self.site, self.work = context, site, work
-        self.reads = variant.reads
+        self.variant, self.reads = variant, variant.reads
         self.bindings, self.held, self.lookups = bindings or {}, held, lookups
         self._values: dict[Hashable, Expr] = {}
         self._vectors: dict[Hashable, Expr] = {}
@@ -78,7 +78,7 @@ class Evaluator:
         if expr.op == "load" and not expr.value.in_registers:
             return self._memory(expr, batch, offsets)
         if expr.op == "select":
-            if self._fills_itself(expr):
+            if self.variant.fills_itself(expr):
                 return self.value(expr.args[1], batch, offsets)
             if (condition := self.value(expr.args[0], batch, offsets)).is_const:
                 return self.value(expr.args[2 - condition.value], batch, offsets)
@@ -93,13 +93,6 @@ class Evaluator:
         raise self.site.error(
             cause, f"in float32 and narrower there are {', '.join(functions.KNOWN)}"
         )
-
-    def _fills_itself(self, choice: Expr) -> bool:
-        """A guarded load already gives zeros where its guard fails."""
-        condition, value, otherwise = choice.args
-        access = self.reads.get(value.args[0] if value.op == "cast" else value)
-        implied = access and set(ops.conjuncts(condition)) <= set(ops.conjuncts(access.guard))
-        return bool(implied) and otherwise is const(0, choice.dtype)
 
     def _memory(self, element: Expr, batch: Batch, offsets: Offsets) -> Expr:
         if element in self.lookups:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from memhammer.arch import Arch
 from memhammer.frontend import Team
 from memhammer.ir import dtypes
-from memhammer.ir.expr import Expr, const, from_terms, terms
+from memhammer.ir.expr import Expr, from_terms, terms
 from memhammer.ir.rewrite import loads, substitute
 from memhammer.layout import Layout
 from memhammer.plan.steps import Access, Variant
@@ -22,7 +22,7 @@ _MOST_OFFSET = 1 << 31  # bytes
 def direct_copy(variant: Variant, arch: Arch, threads: Threads) -> Expr | None:
     """The load, if the variant only moves whole vectors of it, or zeros, into shared memory."""
     value = variant.nest.value
-    if value.op == "select" and value.args[2] is const(0, value.dtype):
+    if value.op == "select" and variant.fills_itself(value):
         value = value.args[1]
     read, write = variant.reads.get(value), variant.write
     if not (read and write and read.buffer.scope == "global" and write.buffer.scope == "shared"):

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from memhammer.arch import Arch, CollectiveLoad, MatrixInstruction
 from memhammer.frontend import Kernel, Nest
-from memhammer.ir import dtypes
-from memhammer.ir.expr import Buffer, Expr
+from memhammer.ir import dtypes, ops
+from memhammer.ir.expr import Buffer, Expr, const
 from memhammer.ir.stmt import Body, Stmt
 from memhammer.layout import LaneLayout, Layout, Swizzle
 from memhammer.plan.threads import Batch, ThreadMap, Threads
@@ -66,6 +66,13 @@ class Variant:
     def accesses(self) -> list[Access]:
         return [*self.reads.values(), *([self.write] if self.write else [])]
 
+    def fills_itself(self, choice: Expr) -> bool:
+        """Whether a select adds nothing to its load, which gives zeros where its guard fails."""
+        condition, value, otherwise = choice.args
+        access = self.reads.get(value.args[0] if value.op == "cast" else value)
+        implied = access and set(ops.conjuncts(condition)) <= set(ops.conjuncts(access.guard))
+        return bool(implied) and otherwise is const(0, choice.dtype)
+
 
 @dataclass(frozen=True, eq=False)
 class Work(Stmt):
@@ -102,7 +109,9 @@ class Product(Work):
 class Ahead(Stmt):
     """A part of some copies, done early for the iteration where `index` will be `position`."""
 
-    kind: str  # "lookup": table entries; "fetch": data, to registers; "issue": to shared memory
+    # "lookup": table entries; "fetch": data, to registers; "issue": data, to shared memory.
+    # A lookup in two halves is a "peek", which keeps the entries aside, and then a "take".
+    kind: str
     works: tuple[Work, ...]
     index: Expr
     position: Expr

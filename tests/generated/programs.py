@@ -213,6 +213,9 @@ class _Generator:
         dtype = tile.dtype if w.chance(0.8) else w.pick(*DTYPES)
         with self.nest((tile.rows, tile.columns), ahead or w.chance(0.8)) as (row, column):
             source, conditions = in_memory(w, dtype, outer, row, column, repeats=not ahead)
+            if w.chance(0.2):
+                zero = f'T.Cast("{dtype}", 0)'
+                source = f"T.if_then_else({source} > {zero}, {source}, {zero})"
             self.assign(
                 tile.at(row, column, self.unit),
                 converted(source, dtype, tile.dtype),
