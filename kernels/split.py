@@ -27,7 +27,7 @@ def _segments(arch: str, config: Config, tiles: DecodeTiles) -> Any:
 
 @mh.jit
 def _merge(arch: str, dtype: str, size: int, step: int, dense: bool, lse: bool) -> Any:
-    from memhammer.kernels.programs.segments import merge
+    from memhammer.kernels.programs.merge_segments import merge
 
     return merge(dtype, size, step, dense, lse)
 
@@ -66,7 +66,7 @@ def launch(call: Call, queries: int, mixed: bool = False) -> None:
     tiles, segments, merge = programs(call)
     device, heads, count = tensors["q"].device, tensors["q"].shape[1], sequences(call)
     units = _compute_units(call.arch, device)
-    slots, workgroups, shortest, most = schedule.split(
+    slots, workgroups, most = schedule.split(
         tiles, units, heads // config.group, count, _longest(call, tiles)
     )
     # PyTorch's allocator gives each stream and each graph its own memory, without a wait.
@@ -76,9 +76,11 @@ def launch(call: Call, queries: int, mixed: bool = False) -> None:
     limit = queries if mixed else _ANY_COUNT
     if config.page_size and not mixed:
         workgroups += schedule.spare_turns(tiles, config.group, queries, tensors["q"].shape[0])
-    segments(limit, workgroups, shortest, most, *call.arguments, partials, records)
+    segments(limit, workgroups, most, *call.arguments, partials, records)
     if most > 1:
-        merge(partials, records, tensors["out"], *((tensors["lse"],) if config.lse else ()))
+        whole = schedule.merges_whole_rows(units, count * queries * heads, config.value_size, most)
+        outputs = (tensors["out"], tensors["lse"]) if config.lse else (tensors["out"],)
+        merge(int(whole), partials, records, *outputs)
 
 
 @functools.cache

@@ -13,6 +13,7 @@ from memhammer.arch import lookup
 MOST_QUERIES = 8  # in a sequence that counts as a decode
 TAIL = 8  # floats after a segment's output: its log-sum-exp, and padding that keeps rows aligned
 RECORD = 4  # integers that tell the merge about one sequence
+MERGE_WAVES, MERGE_COLUMNS = 4, 32  # columns for each wave, unless it takes a whole row
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,10 @@ class DecodeTiles:
         """Segments start at multiples of this many keys."""
         return max(self.ways * self.keys, self.waves * self.dot_keys)
 
+    @property
+    def fewest_strides(self) -> int:
+        return max(-(-self.shortest // self.stride), 1)
+
     def for_dots(self, group: int) -> DecodeTiles:
         """The tiles for a single query: no row is padding, and every wave has its own keys."""
         return DecodeTiles(self.waves, group, self.dot_keys, min(self.stages, 2), self.heads)
@@ -63,6 +68,7 @@ class DecodeTiles:
 
 _DIRECT, _SHARED = DecodeTiles(), DecodeTiles(shared_keys=True)
 _WIDE = replace(_SHARED, slices=4, shared_queries=True)
+_RING = replace(_SHARED, stages=3, shared_queries=True)
 _CDNA = (
     replace(_DIRECT, heads=2, dot_keys=32, shortest=1024),
     replace(_DIRECT, dot_keys=32, shortest=1024),
@@ -78,10 +84,16 @@ _RDNA3 = (
 _RDNA4 = (replace(_DIRECT, heads=2, dot_keys=16), replace(_DIRECT, dot_keys=16), *_RDNA3[2:])
 _AMPERE = (replace(_DIRECT, keys=32), _DIRECT, replace(_SHARED, slices=2), _WIDE)
 _HOPPER = (
-    replace(_DIRECT, keys=32),
-    _DIRECT,
-    replace(_SHARED, resident=1),
+    replace(_RING, keys=32),
+    _RING,
+    replace(_RING, stages=2, resident=1),
     replace(_WIDE, slices=2, resident=1, shortest=32),
+)
+_HOPPER_UNGROUPED = (
+    replace(_SHARED, stages=3),
+    _RING,
+    replace(_RING, resident=1),
+    replace(_RING, waves=2, stages=2, slices=2, shortest=16),
 )
 _HEAD_SIZES = (64, 128, 256, 512)
 
@@ -93,7 +105,6 @@ class _Family(NamedTuple):
     few_registers: bool = False
 
 
-_HOPPER_UNGROUPED = (_HOPPER[0], replace(_SHARED, stages=3), *_HOPPER[2:])
 _FAMILIES = {
     "cdna2": _Family(_CDNA, 104),
     "cdna3": _Family(_CDNA, 304),
@@ -144,7 +155,6 @@ class Split(NamedTuple):
 
     slots: int  # segments that the workspace holds
     workgroups: int  # for each set of kv heads and block of rows
-    shortest: int  # strides in a segment
     most: int  # segments in a sequence; if it is 1, nothing is merged
 
 
@@ -156,12 +166,21 @@ def split(
     Longer ones are still served rightly, in as many segments as these would have.
     """
     slots = max(compute_units * tiles.resident * tiles.heads // kv_heads, 1)
-    shortest = -(-tiles.shortest // tiles.stride)
-    most = max(min(longest // (shortest * tiles.stride), slots), 1)
-    return Split(slots, min(sequences * most, sequences + slots - 1), shortest, most)
+    most = max(min(longest // (tiles.fewest_strides * tiles.stride), slots), 1)
+    return Split(slots, min(sequences * most, sequences + slots - 1), most)
 
 
 def spare_turns(tiles: DecodeTiles, group: int, queries: int, tokens: int) -> int:
     """The further workgroups that a batch can need if its sequences exceed `queries` after all."""
     rows = -(-queries * group // tiles.block) * tiles.block
     return max(tokens * group - 1, 0) // rows
+
+
+def merge_parts(size: int) -> int:
+    """The workgroups that share a row."""
+    return -(-size // (MERGE_WAVES * MERGE_COLUMNS))
+
+
+def merges_whole_rows(compute_units: int, rows: int, size: int, most: int) -> bool:
+    """A wave to a row needs fewer workgroups, but more steps where there are many segments."""
+    return most * compute_units < 4 * rows * merge_parts(size)

@@ -178,9 +178,7 @@ def decode(config: Config, tiles: DecodeTiles) -> Any:
     GROUP, STRIDE, BLOCK = config.group, tiles.stride, tiles.block
 
     @T.prim_func(s_tir=True)
-    def decode_attention(
-        most_queries: T.int32, workgroups: T.int32, shortest: T.int32, most: T.int32
-    ):
+    def decode_attention(most_queries: T.int32, workgroups: T.int32, most: T.int32):
         T.func_attr({"early_launch": True})
         p = T.meta_var(Operands(config))
         partials, records, slots, depth = T.meta_var(
@@ -229,7 +227,7 @@ def decode(config: Config, tiles: DecodeTiles) -> Any:
             for by in T.thread_binding(blocks, thread="blockIdx.y"):
                 for bz in T.thread_binding(workgroups, thread="blockIdx.z"):
                     found = T.meta_var(functools.partial(run, bx, by, bz))
-                    find(found, bz, strides, turns, p.sequences, slots, shortest, most)
+                    find(found, bz, strides, turns, p.sequences, slots, tiles.fewest_strides, most)
 
     return decode_attention
 

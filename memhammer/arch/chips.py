@@ -27,6 +27,7 @@ class Arch:
     copies_in_lane_order: bool = False  # such a copy fills consecutive places, lane by lane
     group_products: bool = False  # four waves multiply together, from shared memory (wgmma)
     product_priority: bool = False  # its matrix units run beside its vector units
+    scalar_loads: bool = False  # what all lanes share is loaded apart from their own loads
     early_launch: bool = False  # a grid can be set up while the stream's previous one runs
     features: frozenset[str] = frozenset()  # instructions that only the back end asks about
     max_threads: int = 1024
@@ -42,6 +43,7 @@ _CDNA2 = Arch(
     instructions.MFMA,
     dot2=("float16",),
     product_priority=True,
+    scalar_loads=True,
 )
 _CDNA3 = replace(_CDNA2, name="gfx942", family="cdna3")
 _CDNA4 = replace(
@@ -66,6 +68,7 @@ _RDNA3 = Arch(
     banks.RDNA3_BANKS,
     instructions.WMMA_RDNA3,
     dot2=("float16", "bfloat16"),
+    scalar_loads=True,
     features=frozenset({"row_xmask", "permlanex16"}),
 )
 _RDNA4 = replace(

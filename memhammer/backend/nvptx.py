@@ -8,7 +8,7 @@ from memhammer.backend.ptx import operands
 from memhammer.backend.wgmma import GroupProducts
 from memhammer.errors import CompileError
 from memhammer.ir import intrinsics, ops
-from memhammer.ir.expr import Expr
+from memhammer.ir.expr import Buffer, Expr
 
 _ALL_LANES = i32(-1)
 _NATIVE_MATH = {
@@ -20,7 +20,6 @@ _NATIVE_MATH = {
     intrinsics.RECIPROCAL: "rcp.approx.ftz.f32",
 }
 _PLAIN = {
-    intrinsics.AWAIT_STREAM: "griddepcontrol.wait; griddepcontrol.launch_dependents;",
     intrinsics.COPY_COMMIT: "cp.async.commit_group;",
     intrinsics.GROUP_COMMIT: "wgmma.commit_group.sync.aligned;",
     intrinsics.GROUP_PUBLISH: "fence.proxy.async.shared::cta;",
@@ -63,6 +62,8 @@ class NvidiaGenerator(GroupProducts):
             return self.group_step(name, call.args)
         if name == intrinsics.COPY_ASYNC:
             return self._copy(*call.args)
+        if name == intrinsics.AWAIT_STREAM:
+            return self._await_stream()
         if name in _SIGNALS:
             base, offset = self.address(call.args[0], "i32")
             inputs = [base, *map(self.expr, call.args[1:])]
@@ -101,6 +102,18 @@ class NvidiaGenerator(GroupProducts):
         raise CompileError(
             f"{self.arch.name} has no '{name}'", "lower the program for this architecture"
         )
+
+    def _await_stream(self) -> Value:
+        """First bring the arguments into their cache, by a use that ptxas cannot drop."""
+        params, mixed = self.function.params, i32(0)
+        for param in (*params[::4], *params[-1:]):
+            if isinstance(param, Buffer):
+                word = self.make("i32", f"ptrtoint {self.pointers[param]} to i32")
+            else:
+                word = self.convert(self.values[param], param.dtype, "int32")
+            mixed = self.make("i32", f"xor {mixed}, {self.make('i32', f'freeze {word}').name}")
+        self.assembly("{ .reg .pred p; setp.eq.u32 p, $0, 1; @p nanosleep.u32 0; }", [mixed])
+        return self.assembly("griddepcontrol.wait; griddepcontrol.launch_dependents;")[0]
 
     def opaque(self, word: Value) -> Value:
         return self.make(

@@ -39,6 +39,7 @@ class Context:
                 self.flat[param] = dataclasses.replace(param, shape=(_span(param),), strides=())
         self.alignment: dict[Buffer, int] = {}  # that the widest access to each argument needs
         self.holders: dict[Hashable, Buffer] = {}
+        self.aside: dict[tuple[Expr, bool], Buffer] = {}  # holders that a "peek" fills
 
     def holder(self, key: Hashable, source: Buffer, count: int) -> Buffer:
         """Registers for what is fetched ahead."""

@@ -62,6 +62,8 @@ def _write(context: Context, stmt: Stmt) -> None:
             write_body(context, stmt.body)
         case Work():
             _by_variant(context, [stmt], {}, lambda chosen: _write_work(context, *chosen[0]))
+        case Ahead("take"):
+            _take_lookups(context, stmt)
         case Ahead():
             bindings = {stmt.index: stmt.position}
             _by_variant(
@@ -172,7 +174,7 @@ def _write_work(context: Context, work: Work, variant: Variant) -> None:
 
 def _write_ahead(context: Context, step: Ahead, chosen: Chosen) -> None:
     bindings = {step.index: step.position}
-    if step.kind == "lookup":
+    if step.kind in ("lookup", "peek"):
         _write_lookups(context, step, chosen)
         return
     for work, variant in chosen:
@@ -219,6 +221,18 @@ def _write_lookups(context: Context, step: Ahead, chosen: Chosen) -> None:
             # An entry that all lanes share is read for all of them, and so stays a scalar.
             wanted = context.emitter.bind(ops.call(intrinsics.ANY, "bool", wanted), "wanted")
         value = ops.select(wanted, ops.load(buffer, [offset]), const(0, buffer.dtype))
-        register = ops.load(context.holders[key], [const(0)])
+        holder = context.holders[key]
+        if step.kind == "peek":
+            holder = context.aside[key] = context.holder(holder, buffer, 1)
+        register = ops.load(holder, [const(0)])
         context.emitter.write(register, context.emitter.read(value, buffer.name + "_value"))
     context.emitter.save(set(context.holders.values()))
+
+
+def _take_lookups(context: Context, step: Ahead) -> None:
+    emitter, kinds = context.emitter, {bool(work.held) for work in step.works}
+    for (entry, held), aside in context.aside.items():
+        if step.index in entry.vars and held in kinds:
+            new, old = (ops.load(b, [const(0)]) for b in (aside, context.holders[entry, held]))
+            emitter.write(old, emitter.read(new, aside.name))
+    emitter.save(set(context.holders.values()))

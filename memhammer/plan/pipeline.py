@@ -29,7 +29,7 @@ from memhammer.ir.stmt import (
     substituted,
     with_bodies,
 )
-from memhammer.plan import groups, rings
+from memhammer.plan import groups, lookups, rings
 from memhammer.plan.direct import direct_copy
 from memhammer.plan.effects import effects
 from memhammer.plan.steps import Ahead, Work
@@ -121,6 +121,9 @@ class Pipelines:
         if staged:
             before += self._through_registers(loop, staged, body)
         hoisted = [s for s in body if isinstance(s, Alloc) and s.buffer in self.rings]
+        lookups.start_early(before, earlier)
+        if not (self.arch.scalar_loads or rings.first_group_product(body)):
+            before, body = map(lookups.ahead_of_copies, (before, body))
         yield from (*hoisted, *before)
         yield dataclasses.replace(loop, body=tuple(s for s in body if s not in hoisted), stages=1)
         yield from ring.after

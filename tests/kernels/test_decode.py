@@ -108,6 +108,15 @@ def test_more_sequences_than_one_scan_holds():
     run(replace(SMALL, lengths=lengths).build())
 
 
+@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize("whole_rows", [False, True])
+def test_both_ways_to_merge(arch, whole_rows, monkeypatch):
+    monkeypatch.setattr(schedule, "merges_whole_rows", lambda *_: whole_rows)
+    batch = Batch(((2, 4500), (1, 5)), heads=3, kv_heads=1, size=24)
+    _, merge = run(batch.build(), arch)
+    assert merge.grid == (1 if whole_rows else 3, 2, 2)
+
+
 def test_stale_host_figures_change_no_result():
     assert names(SMALL, max_seqlen_k=1) == [SPLIT]
     assert names(replace(SMALL, lengths=((19, 400), (1, 400))), max_seqlen_q=1) == [SPLIT, MERGE]

@@ -128,6 +128,21 @@ def test_machine_code(arch, stages):
     assert bool(re.search(r"buffer_load_dwordx4 .* lds", launch.assembly)) == (arch == "gfx950")
 
 
+@pytest.mark.parametrize("arch", ["gfx950", "sm_80"])
+def test_a_mask_that_reads_the_data_is_no_guard_for_the_chips_own_copy(arch):
+    text = PAGED_PRODUCT.format(stages=2, first="T.evaluate(0)", auto_copy=1)
+    func = parse(text.replace("(d < depth, A[i, d]", "(d < depth and A[i, d] > 0, A[i, d]"))
+    a, b = np.tile(np.float16([2, -1]), (128, 192)), np.ones((24, 16, 64), "float16")
+    table, blank = np.arange(24, dtype="int32"), np.zeros((2, 128, 64), "float32")
+    args, _ = simulated(func, arch, a, b, table, blank, 72)
+    assert (args[3] == 72).all()
+
+
+def test_a_table_is_read_before_the_copies_that_it_would_wait_behind():
+    loop = mh.lower(paged_product(3), "sm_80").script().partition("for n in")[2]
+    assert loop.index("table[") < loop.index("mh_copy_async")
+
+
 def test_a_copy_to_lds_is_waited_for_before_the_barrier():
     assembly = mh.compile(paged_product(2), "gfx950").assembly
     waits = re.findall(r"s_waitcnt[^\n]*vmcnt\(0\)(?:(?!buffer_load).)*?s_barrier", assembly, re.S)
