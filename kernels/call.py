@@ -174,7 +174,7 @@ def _configure(
         "lse" in kinds,
         not changed and 1e-12 < scale < 1e3,
         score,
-        scores.builtin_mask(causal, windowed, tables),
+        scores.builtin_mask(causal, windowed, tables.get("attn_mask")),
         custom,
         (*tables.values(),),
     )

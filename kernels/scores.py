@@ -107,7 +107,8 @@ def builtin_score(softcap: float, alibi_sqrt: bool, tables: Mapping[str, Table])
     return score.term
 
 
-def builtin_mask(causal: bool, windowed: bool, tables: Mapping[str, Table]) -> Term:
+@functools.cache
+def builtin_mask(causal: bool, windowed: bool, mask: Table | None) -> Term:
     """Each bound is one comparison, which the compiler drops in tiles that lie within it."""
     last = named("end") - 1
     if causal or windowed:
@@ -115,6 +116,6 @@ def builtin_mask(causal: bool, windowed: bool, tables: Mapping[str, Table]) -> T
     seen = last >= KEY
     if windowed:
         seen &= QUERY - _WINDOW < KEY
-    if (mask := tables.get("attn_mask")) and mask.dtype == "bool":
+    if mask and mask.dtype == "bool":
         seen &= mask.read(SEQUENCE, HEAD, QUERY, KEY)
     return seen.term

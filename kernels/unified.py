@@ -17,7 +17,7 @@ _NOT_QUANTIZED, _FP8_PER_TENSOR = 0, 1  # of vLLM's KVQuantMode
 _signature = functools.cache(inspect.signature)
 
 
-@replayed
+@functools.partial(replayed, rough="max_seqlen_k")
 def unified_attention(
     q: torch.Tensor,
     k: torch.Tensor,

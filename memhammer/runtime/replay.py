@@ -9,9 +9,10 @@ from __future__ import annotations
 import enum
 import functools
 import math
+import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, combinations, compress
+from itertools import accumulate, combinations
 from typing import Any
 
 import torch
@@ -28,9 +29,20 @@ _MOST_KEYS, _MOST_LAYOUTS = 1024, 8
 # What torch.compile guards its graphs with. It compares class, type, device, shape, strides and
 # flags in one call, where reading them from Python would take longer than the launches.
 _Guard: Any = torch._C._dynamo.guards.TensorGuards
+_address = torch.Tensor.data_ptr
 
 
-@dataclass(frozen=True)
+Picker = Callable[[Sequence[Any]], tuple[Any, ...]]
+
+
+def _picker(positions: Sequence[int]) -> Picker:
+    """`operator.itemgetter`, but it gives a tuple for any number of positions."""
+    if len(positions) > 1:
+        return operator.itemgetter(*positions)
+    return lambda items: tuple([items[position] for position in positions])
+
+
+@dataclass(frozen=True, slots=True)
 class _Recording:
     """Tensors are numbered: those given, then any new result, then the temporaries."""
 
@@ -40,8 +52,8 @@ class _Recording:
     result: int | None
     new_result: tuple[tuple[int, ...], tuple[int, ...], torch.dtype] | None
     offsets: list[int]  # of each temporary in one allocation, and of its end
-    # Each with its values, and (position among those, tensor) for the addresses.
-    launches: list[tuple[Kernel, Dim3, tuple[Any, ...], list[tuple[int, int]]]]
+    # Each with its recorded values, and what picks the new ones from those and the addresses.
+    launches: list[tuple[Kernel, Dim3, list[Any], Picker]]
 
     def suits(self, addresses: Sequence[int]) -> bool:
         for i, j, low, high in self.apart:
@@ -52,23 +64,20 @@ class _Recording:
                 return False
         return _are_aligned(addresses)
 
-    def play(self, held: list[torch.Tensor], addresses: list[int]) -> torch.Tensor | None:
+    def play(self, held: tuple[torch.Tensor, ...], addresses: list[int]) -> torch.Tensor | None:
         if self.new_result:
             shape, strides, dtype = self.new_result
-            held.append(torch.empty_strided(shape, strides, dtype=dtype, device=self.device))
+            held += (torch.empty_strided(shape, strides, dtype=dtype, device=self.device),)
             addresses.append(held[-1].data_ptr())
         if self.offsets[-1]:
-            held.append(torch.empty(self.offsets[-1], dtype=torch.uint8, device=self.device))
-            addresses += map(held[-1].data_ptr().__add__, self.offsets)
-        for kernel, grid, recorded, places in self.launches:
-            values = [*recorded]
-            for position, tensor in places:
-                values[position] = addresses[tensor]
-            kernel.launch(grid, values)
+            temporaries = torch.empty(self.offsets[-1], dtype=torch.uint8, device=self.device)
+            addresses += map(temporaries.data_ptr().__add__, self.offsets)
+        for kernel, grid, recorded, pick in self.launches:
+            kernel.launch(grid, pick(recorded + addresses))
         return None if self.result is None else held[self.result]
 
 
-@dataclass
+@dataclass(slots=True)
 class _Kind:
     """Calls whose tensors differ only in their addresses."""
 
@@ -91,24 +100,19 @@ class Replayer:
     def __call__(self, setting: Hashable, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
         if EXECUTOR.get() or WATCHED.get() is not None:
             return self._function(*args, **options)
-        every = (*args, *options.values())
-        classes = tuple(map(type, every))
-        is_tensor, is_other = _sort(classes)
-        given, others = [*compress(every, is_tensor)], tuple(compress(every, is_other))
-        distinct, repeats = given, None
-        if len(set(map(id, given))) < len(given):  # a guard refuses to see one tensor twice
-            distinct = list({id(tensor): tensor for tensor in given}.values())
-            repeats = tuple(map([*map(id, distinct)].index, map(id, given)))
+        every = (*args, *options.values()) if options else args
+        pick_tensors, pick_others = _sort(*options, *map(type, every))
+        given, others = pick_tensors(every), pick_others(every)
         try:
-            key = (setting, repeats, given[0].shape, classes, others, *options)
+            key = (setting, pick_tensors, given[0].shape, others)
             kinds = self._kinds.get(key, [])
-            addresses = [*map(torch.Tensor.data_ptr, given)]
+            addresses = [*map(_address, given)]
         except (IndexError, RuntimeError, TypeError):  # no tensor, no memory, or no hash
             key = None
         if key is None:
             return self._function(*args, **options)
         for kind in kinds:
-            if kind.matches(*distinct):
+            if kind.matches(*given):
                 if kind.recording and kind.recording.suits(addresses):
                     return kind.recording.play(given, addresses)
                 if not kind.watched and _are_aligned(addresses):
@@ -118,12 +122,11 @@ class Replayer:
         if given[0].is_cuda and all(map(_is_plain, others)):
             if len(self._kinds) >= _MOST_KEYS:
                 self._kinds.clear()
-            guard = _Guard(*distinct, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-            self._kinds[key] = [_Kind(guard.check), *kinds][:_MOST_LAYOUTS]
+            self._kinds[key] = [_Kind(_matcher(given)), *kinds][:_MOST_LAYOUTS]
         return result
 
     def _watch(
-        self, kind: _Kind, given: list[Any], args: Sequence[Any], options: Mapping[str, Any]
+        self, kind: _Kind, given: Sequence[Any], args: Sequence[Any], options: Mapping[str, Any]
     ) -> Any:
         calls: list[tuple[Program, Sequence[Any]]] = []
         token = WATCHED.set(calls)
@@ -136,8 +139,25 @@ class Replayer:
 
 
 @functools.lru_cache(maxsize=256)
-def _sort(classes: tuple[type, ...]) -> tuple[list[bool], list[bool]]:
-    return [c in TENSOR_CLASSES for c in classes], [c not in TENSOR_CLASSES for c in classes]
+def _sort(*form: str | type) -> tuple[Picker, Picker]:
+    """For a call's keywords and classes: new pickers of its tensors, and of its other arguments."""
+    is_tensor = [part in TENSOR_CLASSES for part in form if not isinstance(part, str)]
+    tensors, others = ([i for i, x in enumerate(is_tensor) if x is side] for side in (True, False))
+    return _picker(tensors), _picker(others)
+
+
+def _matcher(given: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """A guard refuses to see one tensor twice, so it is shown the first of each."""
+    identities = [*map(id, given)]
+    firsts = [*map(identities.index, identities)]
+    pick = _picker(sorted(set(firsts)))
+    guard = _Guard(*pick(given), dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    check: Callable[..., bool] = guard.check
+    if len(set(firsts)) == len(given):
+        return check
+    return lambda *now: (
+        all(now[i] is t for i, t in zip(firsts, now, strict=True)) and check(*pick(now))
+    )
 
 
 def _are_aligned(addresses: Sequence[int]) -> bool:
@@ -151,6 +171,8 @@ def _is_plain(value: Any) -> bool:
 
 
 def _extent(tensor: torch.Tensor) -> int:
+    if tensor.is_contiguous():
+        return tensor.nbytes
     return tensors.describe(tensor, "")[0].span * tensor.element_size()
 
 
@@ -159,13 +181,14 @@ def _record(
 ) -> _Recording | None:
     held, written, launches = list(given), set(), []
     numbers = {tensor.data_ptr(): number for number, tensor in enumerate(given)}
+    extents = [*map(_extent, given)]
     storages = {tensor.untyped_storage().data_ptr() for tensor in given}
     if not calls or not all(tensor.is_cuda and tensor.numel() for tensor in given):
         return None
     for program, args in calls:
         if not (launch := program._prepare(args)):
             return None
-        places = []
+        places = {}
         for position, param in enumerate(program._image.signature.params):
             if param.shape is None:
                 continue
@@ -176,20 +199,20 @@ def _record(
                     return None
                 numbers[tensor.data_ptr()] = len(held)
                 held.append(tensor)
+                extents.append(_extent(tensor))
                 storages.add(storage)
             number = numbers[tensor.data_ptr()]
-            if param.align > _ALIGNMENT or _extent(tensor) > _extent(held[number]):
+            if param.align > _ALIGNMENT or _extent(tensor) > extents[number]:
                 return None
-            places.append((position, number))
+            places[position] = number
             written |= {number} if param.written else set()
         launches.append((launch, places))
     returned = numbers.get(result.data_ptr()) if type(result) in TENSOR_CLASSES else None
     if result is not None:
-        if returned is None or result.requires_grad or _extent(result) != _extent(held[returned]):
+        if returned is None or result.requires_grad or _extent(result) != extents[returned]:
             return None
         if returned < len(given) and result is not given[returned]:
             return None
-    extents = list(map(_extent, held))
     temporaries = [n for n in range(len(given), len(held)) if n != returned]
     is_new = returned is not None and returned >= len(given)
     order = [n for n in range(len(held)) if n not in temporaries] + temporaries
@@ -201,5 +224,13 @@ def _record(
         None if returned is None else order.index(returned),
         (tuple(result.shape), result.stride(), result.dtype) if is_new else None,
         [0, *accumulate(-(-extents[n] // _SPACING) * _SPACING for n in temporaries)],
-        [(*launch, [(at, order.index(n)) for at, n in places]) for launch, places in launches],
+        [
+            (kernel, grid, [*values], _replacing(len(values), places, order))
+            for (kernel, grid, values), places in launches
+        ],
     )
+
+
+def _replacing(count: int, places: Mapping[int, int], order: Sequence[int]) -> Picker:
+    """From `count` values and then addresses in this order: the values, with the new addresses."""
+    return _picker([count + order.index(places[i]) if i in places else i for i in range(count)])

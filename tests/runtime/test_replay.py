@@ -116,6 +116,17 @@ def test_tensors_that_were_one_when_watched_are_not_confused_later(rocm, gpu_ten
     assert len(runs) == 2 + 2 + 1 + 1
 
 
+def test_a_rough_hint_changes_only_at_powers_of_two(gpu_tensors, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    program, seen = scale(), []
+    entry = replayed(lambda x, hint, out: seen.append(hint) or program(x, 1.0, out, 3), "hint")
+    for hint in range(100, 200):
+        entry(new(), hint, new())
+        entry(new(), hint=hint, out=new())
+    assert seen == [128] * 4 + [256] * 4
+
+
 def test_an_entry_point_is_run_again_when_a_setting_changes(gpu_tensors, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
