@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import stat
 import uuid
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from pathlib import Path
 def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
     """Readers see the old content or the new. A link is followed, and a pipe is written to."""
     given = Path(path)
-    if given.exists() and not given.is_file():
+    if _is_special(given):
         given.write_bytes(data)
         return
     target = given.resolve()
@@ -23,3 +24,11 @@ def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
     finally:
         if partial.exists():
             partial.unlink()
+
+
+def _is_special(path: Path) -> bool:
+    """In one look, since another process may remove the file between two."""
+    try:
+        return not stat.S_ISREG(path.stat().st_mode)
+    except OSError:
+        return False

@@ -25,7 +25,11 @@ def folder() -> Path:
     """Where memhammer keeps what it can make again. It may not exist yet."""
     if chosen := os.environ.get("MEMHAMMER_CACHE_DIR"):
         return Path(os.path.expanduser(chosen))
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "memhammer")
+    shared = os.environ.get("XDG_CACHE_HOME", "")
+    if not os.path.isabs(shared):  # or each working folder would get a cache of its own
+        home = os.path.expanduser("~")  # unchanged for a container's user, who may have none
+        shared = os.path.join(home if os.path.isabs(home) else os.sep, ".cache")
+    return Path(shared, "memhammer")
 
 
 def _limit() -> float:

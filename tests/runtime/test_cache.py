@@ -1,6 +1,7 @@
 import dataclasses
 import errno
 import os
+import pwd
 import random
 import shutil
 import subprocess
@@ -174,6 +175,33 @@ def test_the_settings(builds, cache_folder, monkeypatch):
     monkeypatch.setenv("MEMHAMMER_CACHE_DIR", "")
     monkeypatch.setenv("XDG_CACHE_HOME", "/somewhere")
     assert cache.folder() == Path("/somewhere/memhammer")
+
+
+def test_the_default_folder_is_never_inside_the_working_folder(monkeypatch):
+    monkeypatch.delenv("MEMHAMMER_CACHE_DIR")
+    monkeypatch.setenv("XDG_CACHE_HOME", "relative")
+    monkeypatch.setenv("HOME", "/home/user")
+    assert cache.folder() == Path("/home/user/.cache/memhammer")
+    monkeypatch.delenv("HOME")
+    monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)
+    assert cache.folder() == Path("/.cache/memhammer")
+
+
+def test_an_entry_that_is_trimmed_meanwhile_is_still_replaced_whole(builds, monkeypatch):
+    cache.store("key", {}, filler(10))
+    path, look, write, written = cache._path("key"), Path.stat, Path.write_bytes, []
+
+    def look_then_lose(self, **options):
+        status = look(self, **options)
+        if self == path and not written:
+            path.unlink()
+        return status
+
+    monkeypatch.setattr(Path, "stat", look_then_lose)
+    monkeypatch.setattr(Path, "write_bytes", lambda p, data: written.append(p) or write(p, data))
+    cache.store("key", {}, filler(20))
+    assert [p.suffix for p in written] == [".partial"]
+    assert cache.load("key", {}).parts == filler(20).parts
 
 
 def test_eight_processes_fill_and_trim_one_cache(cache_folder, monkeypatch):
