@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from memhammer.kernels.call import require_tensor
+from memhammer.kernels.call import flag, require_tensor
 from memhammer.kernels.merge import merge_attention
 from memhammer.kernels.paged import paged_attention
 
@@ -57,7 +57,7 @@ def sharded_attention(
         max_seqlen_q=max_seqlen_q,
         return_lse=True,
     )
-    causal = causal and max_seqlen_q != 1  # a lone query sees every key
+    causal = flag("causal", causal) and max_seqlen_q != 1  # a lone query sees every key
     later = _gather(seqused_k, group)[rank + 1 :].sum(0) if causal else None
     if later is None or rank == last:
         own_sinks = sinks if rank == last else None  # they count once

@@ -76,4 +76,6 @@ if __name__ == "__main__":
     with mh.simulate("gfx1151"):
         for case in CASES:
             check(own_rank, *case)
+        with pytest.raises(TypeError, match="'causal' must be True or False"):
+            check(own_rank, DECODE, {"causal": "no"})
     dist.destroy_process_group()
