@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,6 +13,9 @@ from memhammer.kernels.dense import attention
 # What some models pass that would change the result. The rest of what they pass (the window,
 # positions, the bounds of packed sequences) is already in the mask.
 _UNSUPPORTED = ("block_indices", "cache", "head_mask", "indices", "output_attentions")
+# Transformers takes a name that holds one of these for that implementation, and acts on it.
+_RESERVED = ("flash", "flex_attention", "sdpa")
+_FORMS: dict[type, str | None] = {}
 
 
 def register_with_transformers(name: str = "memhammer") -> str:
@@ -29,10 +33,64 @@ def register_with_transformers(name: str = "memhammer") -> str:
         or AttentionInterface().get(name, attend_for_transformers) is not attend_for_transformers
     ):
         raise ValueError(f"Transformers already has an attention implementation named '{name}'")
+    if word := next((word for word in _RESERVED if word in name), None):
+        raise ValueError(f"Transformers would take '{name}' for its own '{word}' attention")
     AttentionInterface.register(name, attend_for_transformers)
     # Without a mask function of its own, an implementation is never told about padding.
-    AttentionMaskInterface.register(name, AttentionMaskInterface()["sdpa"])
+    AttentionMaskInterface.register(name, _mask)
     return name
+
+
+def _mask(*args: Any, **options: Any) -> Any:
+    """The mask in the form that this model's code was written for."""
+    from transformers.masking_utils import eager_mask, sdpa_mask
+
+    config = options.get("config")
+    form = _mask_form(type(config))
+    if form is None:
+        raise ValueError(
+            f"the model of {type(config).__name__} has attention code of its own, which memhammer "
+            "cannot replace: load it with attn_implementation='eager'"
+        )
+    if form == "sdpa":
+        return sdpa_mask(*args, **options)
+    options["allow_is_bidirectional_skip"] = False
+    return eager_mask(*args, **options)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _mask_form(config_class: type) -> str | None:
+    """Transformers lets any model load with any registered name, and checks nothing.
+
+    SDPA's masks are boolean, or left out where `is_causal` says it all. A model that was not
+    written for that would add them to its scores, or see the future.
+    """
+    if config_class not in _FORMS:
+        from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedModel
+
+        models = [m for m in _subclasses(PreTrainedModel) if m.config_class is config_class]
+        if not models and config_class in MODEL_FOR_CAUSAL_LM_MAPPING:  # it borrows another's code
+            models = [MODEL_FOR_CAUSAL_LM_MAPPING[config_class]]
+        _FORMS[config_class] = _form_for(models)
+    return _FORMS[config_class]
+
+
+def _form_for(models: list[Any]) -> str | None:
+    if not models:  # a part of a larger model; eager's masks suit any
+        return "eager"
+    if not any(m._supports_attention_backend or m._can_set_attn_implementation() for m in models):
+        return None
+    fused = (
+        m._supports_sdpa or (m._supports_attention_backend and m._supports_flash_attn)
+        for m in models
+    )
+    return "sdpa" if any(fused) else "eager"
+
+
+def _subclasses(base: Any) -> Iterator[Any]:
+    for child in base.__subclasses__():
+        yield child
+        yield from _subclasses(child)
 
 
 def attend_for_transformers(

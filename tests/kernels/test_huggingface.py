@@ -1,4 +1,5 @@
 import contextlib
+import copy
 import os
 
 import pytest
@@ -86,17 +87,65 @@ def test_what_cannot_be_done_is_refused():
     for option in ({"dropout": 0.1}, {"output_attentions": True}, {"indices": TOKENS}):
         with pytest.raises(ValueError, match=next(iter(option))):
             attend(None, x, x, x, None, **option)
-    for name in ("sdpa", "eager", "some/repository"):
+    for name in ("sdpa", "eager", "some/repository", "my_flash", "our_sdpa"):
         with pytest.raises(ValueError, match=name):
             kernels.register_with_transformers(name)
 
 
-@pytest.mark.skipif("MEMHAMMER_TEST_MODEL" not in os.environ, reason="needs MEMHAMMER_TEST_MODEL")
+def load(kind, config, implementation):
+    """As `from_pretrained` does it: unlike `set_attn_implementation`, that checks nothing."""
+    torch.manual_seed(0)
+    options = {"attn_implementation": implementation, "dtype": torch.float16}
+    return getattr(transformers, kind).from_config(copy.deepcopy(config), **options).eval()
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        transformers.BloomConfig(vocab_size=97, hidden_size=64, n_head=2, n_layer=1),
+        transformers.MPNetConfig(**SHAPE),
+    ],
+    ids=lambda config: config.model_type,
+)
+def test_a_model_with_its_own_attention_code_is_refused(config):
+    model = load("AutoModel", config, kernels.register_with_transformers())
+    with pytest.raises(ValueError, match=f"{type(config).__name__} has attention code of its own"):
+        model(TOKENS[:1])
+
+
+def test_a_model_that_was_not_written_for_sdpa_stays_causal():
+    sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 8}
+    sides = {f"{side}_{name}": n for side in ("encoder", "decoder") for name, n in sizes.items()}
+    config = transformers.PegasusXConfig(
+        vocab_size=97, d_model=64, block_size=4, init_std=0.15, **sides
+    )
+    with torch.no_grad(), mh.simulate("gfx1151") as run:
+        ours, eager = (
+            load("AutoModel", config, name)(TOKENS, TOKENS != 0, TOKENS).last_hidden_state
+            for name in (kernels.register_with_transformers(), "eager")
+        )
+    assert run.launches
+    torch.testing.assert_close(ours, eager, atol=0.02, rtol=0)
+
+
+def test_the_mask_does_not_break_a_compiled_graph():
+    model = random_model(transformers.MistralConfig(**SHAPE, sliding_window=3))
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    ours, sdpa = both_ways(model, lambda: compiled(TOKENS, TOKENS != 0).logits[TOKENS != 0])
+    torch.testing.assert_close(ours, sdpa, atol=0.02, rtol=0)
+
+
 def test_a_pretrained_model_generates_the_same_tokens():
-    name = os.environ["MEMHAMMER_TEST_MODEL"]
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+    chosen = os.environ.get("MEMHAMMER_TEST_MODEL")
+    name = chosen or "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float16)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+    except OSError as error:
+        if chosen:
+            raise
+        pytest.skip(f"{name} cannot be downloaded: {error}")
     tokenizer.pad_token = tokenizer.eos_token
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float16)
     for prompts in (["The capital of France is"], ["One, two, three, four, five,", "Water is"]):
         batch = tokenizer(prompts, return_tensors="pt", padding=True)
         ours, sdpa = both_ways(
