@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -71,8 +72,9 @@ def _layers(model: Model) -> Iterator[dict[str, Any]]:
 
 
 def _paged_batches(model: Model, page: int) -> Iterator[tuple[list[torch.Tensor], dict[str, Any]]]:
-    # vLLM passes its one scale as a matrix, and others pass a vector or a number.
-    scales = [_blank("float32", *[1] * rank) for rank in range(3)] if model.cache_dtype else [None]
+    scales: list[torch.Tensor | None] = [None]
+    if model.cache_dtype:  # vLLM passes its one scale as a matrix, and others a vector or a number
+        scales += [_blank("float32", *[1] * rank) for rank in range(3)]
     every = itertools.product(_BATCHES, _caches(model, page), scales)
     for (count, queries, keys), (k, v), scale in every:
         q = _blank(model.dtype, queries + count - 1, model.heads, model.head_size)
@@ -86,9 +88,9 @@ def serve_paged(model: Model, page: int) -> None:
     """The calls of `unified_attention` and `paged_attention`."""
     slopes = _blank("float32", model.heads) if model.alibi else None
     for (tensors, options), layer in itertools.product(_paged_batches(model, page), _layers(model)):
-        for decode in (None, False):
+        for decode, causal in itertools.product((None, False), {True, not model.bidirectional}):
             given: dict[str, Any] = {"alibi_slopes": slopes, "decode": decode, **options, **layer}
-            kernels.paged_attention(*tensors, **given)
+            kernels.paged_attention(*tensors, causal=causal, **given)
 
 
 def serve_sharded(model: Model, page: int, ranks: int) -> None:
@@ -107,6 +109,16 @@ def serve_transformers(model: Model) -> None:
         q = _blank(model.dtype, count, model.heads, queries, model.head_size)
         sizes = (model.head_size, model.value_size)
         k, v = (_blank(model.dtype, count, model.kv_heads, keys, size) for size in sizes)
-        options = {"softcap": layer["softcap"], "sinks": layer["sinks"]}
-        for mask in (None, _blank("bool", count, 1, queries, keys)):
-            attend_for_transformers(torch.nn.Identity(), q, k, v, mask, **options)
+        options: dict[str, Any] = {"softcap": layer["softcap"], "sinks": layer["sinks"]}
+        attend: Callable[..., Any] = functools.partial(
+            attend_for_transformers, torch.nn.Identity(), q, k, v, **options
+        )
+        # No file says whether a model is an encoder, or which kind of mask its code takes.
+        attend(None, is_causal=True)
+        attend(None, is_causal=False)
+        for dtype in ("bool", model.dtype):
+            attend(_blank(dtype, count, 1, queries, keys))
+        if model.biased:
+            for dtype, causal in itertools.product((model.dtype, "float32"), (True, False)):
+                bias = _blank(dtype, 1, model.heads, queries, keys)
+                attend(None, is_causal=causal, position_bias=bias)

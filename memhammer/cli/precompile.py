@@ -17,7 +17,7 @@ from pathlib import Path
 
 from memhammer.arch import lookup
 from memhammer.benchmarks.workers import default_count
-from memhammer.cli._model import Model, make_model
+from memhammer.cli._model import Model, make_models
 from memhammer.errors import CompileError
 from memhammer.runtime.bundle import save_bundle
 from memhammer.runtime.image import StoredImage
@@ -59,12 +59,14 @@ def run(args: argparse.Namespace) -> int:
     from memhammer.cli._recording import recording
 
     names = (name.strip() for given in args.arch for name in given.split(","))
-    archs, model = list(dict.fromkeys(lookup(name).name for name in names)), _model_of(args)
+    archs, models = list(dict.fromkeys(lookup(name).name for name in names)), _models_of(args)
     _check_output(args)
+    for model in models:
+        print(f"attention with {model}", file=sys.stderr)
     _WANTED.clear()
     for arch in archs:
         with recording(arch, _WANTED):
-            if model:
+            for model in models:
                 _serve(model, args)
             if args.script:
                 _run_script(args.script)
@@ -75,13 +77,13 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _model_of(args: argparse.Namespace) -> Model | None:
+def _models_of(args: argparse.Namespace) -> list[Model]:
     fields = (field.name for field in dataclasses.fields(Model))
-    chosen = {name: getattr(args, name) for name in fields if getattr(args, name) is not None}
+    chosen = {name: value for name in fields if (value := getattr(args, name, None)) is not None}
     served = args.block_size or args.tensor_parallel or args.shards or args.transformers
     if args.script and not (args.config or chosen or served):
-        return None
-    return make_model(args.config, chosen).split(args.tensor_parallel or 1)
+        return []
+    return [model.split(args.tensor_parallel or 1) for model in make_models(args.config, chosen)]
 
 
 def _check_output(args: argparse.Namespace) -> None:

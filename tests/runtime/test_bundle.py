@@ -1,3 +1,4 @@
+import itertools
 import json
 import os
 import subprocess
@@ -10,8 +11,8 @@ import torch
 import memhammer as mh
 from memhammer import kernels
 from memhammer.cli import main
-from memhammer.cli._model import Model, make_model
-from memhammer.cli._recording import recording, serve_sharded, serve_transformers
+from memhammer.cli._model import Model, make_models
+from memhammer.cli._recording import recording, serve_paged, serve_sharded, serve_transformers
 from memhammer.kernels.huggingface import attend_for_transformers
 from memhammer.runtime import bundle, cache, image
 from memhammer.runtime.tensors import CPU, TensorType
@@ -91,7 +92,7 @@ def test_a_bundle_holds_what_any_batch_needs(built):
 
 
 def test_transformers_and_shards_find_their_kernels_too():
-    model, held, needed = Model(4, 2, 64, 64), {}, {}
+    model, held, needed = Model(4, 2, 64, 64, biased=True), {}, {}
     with recording("gfx942", held):
         serve_transformers(model)
         serve_sharded(model, 16, 3)
@@ -99,14 +100,30 @@ def test_transformers_and_shards_find_their_kernels_too():
     with recording("gfx942", needed):
         for queries in (1, 5, 300):
             q = torch.empty(3, queries, 4, 64).half().transpose(1, 2)
-            for mask in (None, torch.ones(3, 1, queries, 777).bool()):
-                attend_for_transformers(None, q, cache, cache, mask, scaling=0.1)
+            seen = torch.ones(3, 1, queries, 777)
+            for mask, causal in itertools.product((None, seen.bool(), seen.half()), (True, False)):
+                for bias in (None, seen, seen.half()):
+                    attend_for_transformers(None, q, cache, cache, mask, 0, 0.1, causal, bias)
         pages = torch.empty(9, 16, 2, 64).half()
         batch = (torch.empty(shape).int() for shape in (5, 4, (4, 70)))
         out, lse = kernels.paged_attention(
             q[0, :, :40].transpose(0, 1), pages, pages, *batch, causal=False, return_lse=True
         )
         kernels.merge_attention([out] * 3, [lse] * 3)
+    assert needed and needed.keys() <= held.keys()
+
+
+def test_cross_attention_and_an_unscaled_fp8_cache_find_their_kernels():
+    held, needed = {}, {}
+    with recording("gfx942", held):
+        serve_paged(Model(4, 2, 64, 64, cache_dtype="float8_e5m2", bidirectional=True), 16)
+    q, pages = torch.empty(40, 4, 64).half(), torch.empty(9, 16, 2, 64, dtype=torch.float8_e5m2)
+    batch = [torch.empty(shape).int() for shape in (5, 4, (4, 70))]
+    with recording("gfx942", needed):
+        for causal, scale in itertools.product((True, False), (None, 0.5)):
+            kernels.paged_attention(
+                q, pages, pages, *batch, causal=causal, k_scale=scale, v_scale=scale
+            )
     assert needed and needed.keys() <= held.keys()
 
 
@@ -173,12 +190,35 @@ def test_a_script_adds_its_kernels_in_parallel(tmp_path):
             CONFIG | {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128},
             Model(4, 2, 192, 128),
         ),
+        (
+            {"d_model": 384, "decoder_attention_heads": 6, "is_encoder_decoder": True},
+            Model(6, 6, 64, 64, bidirectional=True),
+        ),
+        (CONFIG | {"relative_attention_num_buckets": 32}, Model(4, 2, 32, 32, biased=True)),
     ],
 )
 def test_configurations_are_read(tmp_path, config, model):
     (tmp_path / "config.json").write_text(json.dumps(config), encoding="utf-8-sig")
-    assert make_model(tmp_path, {}) == model
-    assert make_model(tmp_path, {"heads": 8, "kv_heads": 2}).split(4).heads == 2
+    assert make_models(tmp_path, {}) == [model]
+    assert make_models(tmp_path, {"heads": 8, "kv_heads": 2})[0].split(4).heads == 2
+
+
+def test_what_a_file_leaves_out_is_its_models_default(tmp_path, monkeypatch, capsys):
+    pytest.importorskip("transformers")
+    text = {"hidden_size": 3840, "num_attention_heads": 16}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gemma3", "text_config": text}))
+    assert make_models(tmp_path, {}) == [Model(16, 4, 256, 256, window=4096)]
+    assert not capsys.readouterr().err
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert make_models(tmp_path, {}) == [Model(16, 16, 240, 240)]
+    assert "its defaults are unknown" in capsys.readouterr().err
+
+
+def test_each_shape_of_layer_is_read(tmp_path):
+    wide = {"head_dim": 512, "num_key_value_heads": 1}
+    config = CONFIG | {"per_layer_config": {"5": wide, "11": wide}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert make_models(tmp_path, {}) == [Model(4, 2, 32, 32), Model(4, 1, 512, 512)]
 
 
 @pytest.mark.parametrize(
