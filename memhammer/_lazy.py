@@ -39,8 +39,10 @@ def export(package: str, homes: Mapping[str, str]) -> None:
 def _step_aside(name: str) -> None:
     """From the repository's root, `import kernels` finds our folder. Transformers means its own."""
     root = Path(sys.modules[name].__path__[0]).resolve().parent
+    others = (entry for entry in sys.path if Path(entry).resolve() != root)
+    # A second checkout on the path would step aside for this one, without end.
     spec = PathFinder.find_spec(
-        name, [entry for entry in sys.path if Path(entry).resolve() != root]
+        name, [entry for entry in others if not Path(entry, "memhammer", name).is_symlink()]
     )
     if spec and spec.loader:
         sys.modules[name] = importlib.util.module_from_spec(spec)
