@@ -38,5 +38,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             text = f"{error.filename}: {error.strerror}"
         print(f"memhammer: {text}", file=sys.stderr)
         return 1
+    except ModuleNotFoundError as error:  # a serving machine may have no compiler
+        package = "apache-tvm" if error.name == "tvm" else error.name
+        print(f"memhammer: this needs {package}, which is not installed", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         return 130

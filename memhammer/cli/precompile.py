@@ -107,7 +107,10 @@ def _serve(model: Model, args: argparse.Namespace) -> None:
 
 
 def _run_script(path: Path) -> None:
+    """As `python` would. Its neighbours run again for each architecture, since they may call."""
+    folder, imported = path.resolve().parent, set(sys.modules)
     arguments, sys.argv = sys.argv, [str(path)]
+    sys.path.insert(0, str(folder))
     try:
         with contextlib.redirect_stdout(sys.stderr):
             runpy.run_path(str(path), run_name="__main__")
@@ -116,6 +119,16 @@ def _run_script(path: Path) -> None:
             raise ValueError(f"{path} exited with {stop.code}") from None
     finally:
         sys.argv = arguments
+        sys.path.remove(str(folder))
+        for name in sys.modules.keys() - imported:
+            if _is_neighbour(name, folder):
+                del sys.modules[name]
+
+
+def _is_neighbour(module: str, folder: Path) -> bool:
+    top = module.partition(".")[0]
+    file = Path(str(getattr(sys.modules[module], "__file__", None)))
+    return top != "memhammer" and (file == folder / f"{top}.py" or folder / top in file.parents)
 
 
 def _compile(key: str) -> StoredImage:

@@ -72,6 +72,15 @@ def test_a_bundle_serves_without_tvm_a_linker_or_a_cache(built, tmp_path):
     serve(built, PATH="", ROCM_PATH=str(tmp_path), MEMHAMMER_CACHE_DIR=str(tmp_path))
 
 
+def test_a_command_that_needs_tvm_says_so(tmp_path):
+    (tmp_path / "k.py").touch()
+    code = "import sys; sys.modules['tvm'] = None; from memhammer.cli import main; sys.exit(main())"
+    command = [sys.executable, "-c", code, "build", tmp_path / "k.py", "--arch", "gfx942"]
+    done = subprocess.run(command, cwd=Path(mh.__file__).parents[1], capture_output=True, text=True)
+    assert done.returncode == 1
+    assert done.stderr == "memhammer: this needs apache-tvm, which is not installed\n"
+
+
 def test_the_cache_serves_the_next_process_without_tvm(built):
     serve()
 
@@ -163,9 +172,10 @@ def test_format_1_stays_readable_and_is_what_is_written():
     assert image.encode(about, images) == FORMAT_1.read_bytes()
 
 
-def test_a_script_adds_its_kernels_in_parallel(tmp_path):
+def test_a_script_and_its_neighbours_add_their_kernels_in_parallel(tmp_path):
     script, output = tmp_path / "calls.py", tmp_path / "bundle"
-    script.write_text(
+    script.write_text("import neighbour_of_calls")
+    script.with_name("neighbour_of_calls.py").write_text(
         "import torch; from memhammer import kernels\n"
         "kernels.merge_attention(torch.empty(2, 3, 8), torch.empty(2, 3))\n"
     )
