@@ -24,7 +24,7 @@ def register_with_transformers(name: str = "memhammer") -> str:
         from transformers import AttentionInterface, AttentionMaskInterface
     except ImportError as error:
         raise ImportError(
-            "this needs Transformers: pip install 'memhammer[transformers]'", name="transformers"
+            "this needs Transformers: pip install 'transformers>=5'", name="transformers"
         ) from error
     if not isinstance(name, str) or not name.isidentifier():
         raise ValueError(f"'name' must be a plain word such as 'memhammer', not {name!r}")

@@ -19,7 +19,7 @@ ARCH = "gfx942"
 SHAPE = {"q_heads": 8, "kv_heads": 2, "head_size": 64, "dtype": "float16"}
 WORKLOADS = {"prefill": [{"name": "mine", **SHAPE, "seqs": [[1, 512, 512]]}]}
 
-# What the server does. Other lengths and batch sizes need no other kernel.
+# What the server does. A script adds the kernels that it launches: here, that for long prompts.
 MODEL = """
 import torch
 from memhammer import kernels
@@ -56,6 +56,6 @@ with tempfile.TemporaryDirectory() as folder:
 
     # With --arch, candidates are ranked by an estimate. Leave it out to time them on your GPU.
     python(f"-m memhammer tune --workloads mine.json --arch {ARCH} --limit 2 -j 1")
-    # For a Hugging Face model, name its config.json in place of a script.
+    # Name a model's config.json in place of a script to get the kernels for every batch.
     python(f"-m memhammer precompile --script model.py --arch {ARCH} -o model.bundle -j 1")
     python(f"server.py {ARCH}", MEMHAMMER_CACHE_DIR="empty")
