@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import enum
 import functools
+import gc
 import threading
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from memhammer import _toolchain
@@ -23,6 +25,18 @@ if TYPE_CHECKING:
 
 _LOCK = threading.RLock()  # one thread compiles, and the others then find its result
 _PLAIN = {"NoneType", "bool", "int", "float", "str", "bytes", "torch.dtype", "torch.Size"}
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Importing TVM and compiling make many objects, and each sweep visits all of PyTorch's too."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def current_arch(tensor: Any, name: str = "tensor") -> str:
@@ -70,7 +84,7 @@ class CachedImage:
 
     def _cached(self) -> StoredImage:
         tools = _toolchain.identities(lookup(self.arch).platform)
-        with _LOCK:
+        with _LOCK, _without_collections():
             key = self.key or _text_of(self.build)
             image = self._stored or cache.load(key, tools)
             if image is None:
