@@ -12,11 +12,12 @@ import functools
 import json
 import os
 import warnings
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
 
 from memhammer._files import write_atomically
+from memhammer.runtime import bundle
 from memhammer.runtime.cache import folder
 
 FORMAT = 1
@@ -49,18 +50,16 @@ def path() -> Path:
 
 def generation() -> Hashable:
     """Changes whenever an answer of `tuned` may, so it belongs in the key of any cache of those."""
-    return _state.changes
+    return _state.changes, len(bundle.TILES)
 
 
 def tuned(key: str, arch: str, default: Tiles) -> Tiles:
-    """The stored winner for this problem, as a dataclass of the default's type, or the default."""
+    """The tiles of a loaded bundle for this problem, else the stored winner, else the default."""
     if _state.asked is not None:
         _state.asked.append(Question(key, arch, default))
         if type(_state.forced) is type(default):
             return _state.forced
-    if key not in winners().get(arch, ()):
-        return default
-    return cast(Tiles, _stored(key, arch, cast(Hashable, default)))
+    return cast(Tiles, _answer(key, arch, cast(Hashable, default), generation()))
 
 
 @functools.cache
@@ -68,24 +67,46 @@ def winners() -> Winners:
     return _read(path())
 
 
-@functools.cache
-def _stored(key: str, arch: str, default: Any) -> Any:
-    tiles = winners()[arch][key]["tiles"]
+@functools.lru_cache(maxsize=4096)
+def _answer(key: str, arch: str, default: Any, generation: Hashable) -> Any:
+    for tiles in reversed(bundle.TILES):
+        if key in tiles.get(arch, ()):
+            return _applied(
+                tiles[arch][key], Question(key, arch, default), "a bundle", "precompile"
+            )
+    if entry := winners().get(arch, {}).get(key):
+        return _applied(entry["tiles"], Question(key, arch, default), path(), "tune")
+    return default
+
+
+def _applied(tiles: dict[str, Any], question: Question, source: object, command: str) -> Any:
+    key, arch, default = question
     chosen = {name: tuple(v) if isinstance(v, list) else v for name, v in tiles.items()}
     kinds = {f.name: type(getattr(default, f.name)) for f in dataclasses.fields(default)}
     if any(type(value) is not kinds.get(name) for name, value in chosen.items()):
         warnings.warn(
-            f"{path()}: the tiles for '{key}' on {arch} do not fit this version's kernel, so the "
-            "default is used. Run `memhammer tune` again",
+            f"{source}: the tiles for '{key}' on {arch} do not fit this version's kernel, so the "
+            f"default is used. Run `memhammer {command}` again",
             stacklevel=1,
         )
         return default
     return dataclasses.replace(default, **chosen)
 
 
+def answers(questions: Iterable[Question]) -> bundle.Tiles:
+    """What a bundle records. A key that stands for two sets of tiles keeps to its defaults."""
+    found: dict[tuple[str, str], set[Any]] = {}
+    for question in set(questions):
+        found.setdefault((question.arch, question.key), set()).add(tuned(*question))
+    recorded: bundle.Tiles = {}
+    for (arch, key), choices in sorted(found.items()):
+        if len(choices) == 1:
+            recorded.setdefault(arch, {})[key] = dataclasses.asdict(*choices)
+    return recorded
+
+
 def reload() -> None:
     winners.cache_clear()
-    _stored.cache_clear()
     _state.changes += 1
 
 

@@ -21,6 +21,7 @@ from memhammer.cli._model import Model, make_models
 from memhammer.errors import CompileError
 from memhammer.runtime.bundle import save_bundle
 from memhammer.runtime.image import StoredImage
+from memhammer.schedules import tuned
 from memhammer.specialize import CachedImage
 
 _DEFAULT_BLOCK_SIZE = 16
@@ -64,15 +65,17 @@ def run(args: argparse.Namespace) -> int:
     for model in models:
         print(f"attention with {model}", file=sys.stderr)
     _WANTED.clear()
-    for arch in archs:
-        with recording(arch, _WANTED):
-            for model in models:
-                _serve(model, args)
-            if args.script:
-                _run_script(args.script)
+    with tuned.trying() as asked:
+        for arch in archs:
+            with recording(arch, _WANTED):
+                for model in models:
+                    _serve(model, args)
+                if args.script:
+                    _run_script(args.script)
     if not _WANTED:
         raise ValueError(f"{args.script} calls no kernel")
-    save_bundle(args.output, dict(zip(_WANTED, _compiled(args.jobs), strict=True)))
+    images = dict(zip(_WANTED, _compiled(args.jobs), strict=True))
+    save_bundle(args.output, images, tuned.answers(asked))
     print(f"{args.output}: {len(_WANTED)} kernels for {', '.join(archs)}", file=sys.stderr)
     return 0
 

@@ -1,11 +1,17 @@
-"""Bundles: the kernels that a model needs, in one file, for machines that cannot compile."""
+"""Bundles: the kernels that a model needs, in one file, for machines that cannot compile.
+
+A bundle serves later releases too. So a shipped program whose parameters change their meaning needs
+a new key, and its callers must still be able to launch the old one.
+"""
 
 from __future__ import annotations
 
 import os
+import re
 import threading
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import memhammer
 from memhammer._files import write_atomically
@@ -14,31 +20,27 @@ from memhammer.runtime.image import StoredImage, decode, encode
 from memhammer.runtime.program import EXECUTOR
 
 LOADED: dict[str, StoredImage] = {}  # by the key that `jit` gives each program
+Tiles = dict[str, dict[str, dict[str, Any]]]  # by architecture, then by problem key
+TILES: list[Tiles] = []  # for each loaded bundle, the sizes that its kernels were built with
 _LOCK = threading.Lock()
 
 
-def save_bundle(path: Path, images: Mapping[str, StoredImage]) -> None:
-    about = {"memhammer": memhammer.__version__, "sources": cache.source_digest()}
+def save_bundle(path: Path, images: Mapping[str, StoredImage], tiles: Tiles) -> None:
+    about = {"memhammer": memhammer.__version__, "sources": cache.source_digest(), "tiles": tiles}
     write_atomically(path, encode(about, dict(sorted(images.items()))))
 
 
 def load_bundle(path: str | os.PathLike[str]) -> None:
     """Serve kernels from a file that `memhammer precompile` wrote. Call it before the first kernel.
 
-    Raises ValueError if the file is damaged, comes from another build of memhammer, or holds
+    Raises ValueError if the file is damaged, comes from a newer memhammer, or holds
     nothing for this machine's GPUs.
     """
     try:
         about, images = decode(Path(path).read_bytes())
     except ValueError as error:
         raise ValueError(f"the bundle '{path}' {error}") from None
-    if about.get("sources") != cache.source_digest():
-        theirs = f"{about.get('memhammer')} (sources {str(about.get('sources'))[:12]})"
-        ours = f"{memhammer.__version__} (sources {cache.source_digest()[:12]})"
-        raise ValueError(
-            f"the bundle '{path}' was built by memhammer {theirs}, but this is {ours}: "
-            "run `memhammer precompile` again"
-        )
+    _check_origin(path, about)
     held, present = sorted({image.arch for image in images.values()}), _present()
     if present and not set(present).intersection(held):
         raise ValueError(
@@ -47,6 +49,22 @@ def load_bundle(path: str | os.PathLike[str]) -> None:
         )
     with _LOCK:
         LOADED.update(images)
+        TILES.append(about["tiles"])
+
+
+def _check_origin(path: str | os.PathLike[str], about: Mapping[str, Any]) -> None:
+    theirs, ours = str(about.get("memhammer")), memhammer.__version__
+    if _release(theirs) > _release(ours):
+        cause = f"was built by memhammer {theirs}, which is newer than this {ours}: upgrade, or"
+    elif not isinstance(about.get("tiles"), dict):
+        cause = "does not say which tile sizes its kernels have:"
+    else:
+        return
+    raise ValueError(f"the bundle '{path}' {cause} run `memhammer precompile` again")
+
+
+def _release(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:3]]
 
 
 def loaded_archs() -> list[str]:

@@ -8,7 +8,6 @@ binary and its assembly, each compressed by zlib. Reading a file runs nothing fr
 
 from __future__ import annotations
 
-import dataclasses
 import hashlib
 import io
 import json
@@ -72,7 +71,8 @@ class StoredImage:
 
 def encode(about: Mapping[str, Any], images: Mapping[str, StoredImage]) -> bytes:
     entries = {
-        key: dataclasses.asdict(image) | {"parts": [len(part) for part in image.parts]}
+        key: vars(image)
+        | {"signature": image.signature.to_json(), "parts": [*map(len, image.parts)]}
         for key, image in images.items()
     }
     index = json.dumps({"about": about, "images": entries}).encode()

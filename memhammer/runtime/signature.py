@@ -12,7 +12,7 @@ import math
 import numbers
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
@@ -139,6 +139,10 @@ class Signature:
         )
         assumptions, grid = tuple(data["assumptions"]), tuple(data["grid"])
         return Signature(params, symbols, assumptions, grid, data.get("early", False))
+
+    def to_json(self) -> dict[str, Any]:
+        """Optional keys are left out where they say nothing."""
+        return {key: value for key, value in asdict(self).items() if value is not False}
 
     @functools.cached_property
     def deciding(self) -> frozenset[Param]:
