@@ -173,7 +173,7 @@ def test_a_damaged_bundle_is_refused(built, tmp_path):
 def test_a_bundle_for_another_chip_or_a_newer_release_is_refused(built, rocm, monkeypatch):
     with mh.simulate("gfx1201"), pytest.raises(ValueError, match="gfx942, but the GPU is gfx1201"):
         mh.load_bundle(built)
-    with monkeypatch.context() as patch, pytest.raises(ValueError, match="newer than this 0.0.9"):
+    with monkeypatch.context() as patch, pytest.raises(ValueError, match="which is newer than"):
         patch.setattr(mh, "__version__", "0.0.9")
         mh.load_bundle(built)
     assert not bundle.LOADED
