@@ -24,7 +24,7 @@ def replayed(entry: Entry, rough: str = "") -> Entry:
 
     `rough` names a hint that may be rounded up to a power of two, so that it changes seldom.
     """
-    replayer = Replayer(entry)
+    replay = Replayer(entry).__call__
     at = [*inspect.signature(entry).parameters].index(rough) if rough else sys.maxsize
 
     @functools.wraps(entry)
@@ -37,7 +37,7 @@ def replayed(entry: Entry, rough: str = "") -> Entry:
             options[rough] = _rounded(options[rough])
         # All that the choice of kernels and the result depend on, besides the arguments.
         setting = tuned.generation(), _variable(b"MEMHAMMER_DECODE"), torch.is_grad_enabled()
-        return replayer(setting, args, options)
+        return replay(setting, args, options)
 
     return cast(Entry, call)
 

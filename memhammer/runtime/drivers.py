@@ -11,16 +11,16 @@ from ctypes import byref, c_char_p, c_int, c_void_p
 from pathlib import Path
 from typing import Any, ClassVar
 
-from memhammer.runtime.image import Dim3
-
-# Takes the grid and the stream, and gives a status.
-Launch = Callable[[int, int, int, int], int]
+# The grid's three sizes, the workgroup's three, and the bytes of dynamic shared memory.
+Shape = tuple[int, ...]
+Launch = Callable[[], int]  # gives a status
 
 BUFFER_POINTER, BUFFER_SIZE = 1, 2  # {CU,HIP}_LAUNCH_PARAM_BUFFER_{POINTER,SIZE}
 _CAPTURE_RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED, hipStreamCaptureModeRelaxed
 _MAX_DYNAMIC_SHARED_SIZE = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-_EARLY = 6  # CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-_ATTRIBUTE, _CONFIG = struct.Struct("<i4xi60x"), struct.Struct("<7I4xQQI4x")  # CUlaunch{...}
+_CONFIG = struct.Struct("<7I4xQQI4x")  # CUlaunchConfig
+# A CUlaunchAttribute that turns on CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION.
+_EARLY = ctypes.create_string_buffer(struct.pack("<i4xi60x", 6, 1))
 
 
 class Driver:
@@ -50,18 +50,9 @@ class Driver:
     def allow_shared(self, function: c_void_p, size: int) -> None:
         """Let launches of the function ask for this much shared memory."""
 
-    def launcher(
-        self, function: c_void_p, block: Dim3, shared: int, extra: Any, early: bool
-    ) -> Launch:
-        """For one thread's use. `extra` leads to the arguments."""
-        launch, handle, (bx, by, bz) = self.launch, c_void_p(), block
-
-        def run(x: int, y: int, z: int, stream: int) -> int:
-            handle.value = stream
-            status: int = launch(function, x, y, z, bx, by, bz, shared, handle, None, extra)
-            return status
-
-        return run
+    def bind(self, function: Any, shape: Shape, stream: int, extra: Any, early: bool) -> Launch:
+        """`extra` leads to the arguments."""
+        return functools.partial(self.launch, function, *shape, c_void_p(stream), None, extra)
 
     def check(self, status: int, action: str) -> None:
         if status:
@@ -119,21 +110,11 @@ class Cuda(Driver):
         status = self.library.cuFuncSetAttribute(function, _MAX_DYNAMIC_SHARED_SIZE, size)
         self.check(status, f"asking for {size} bytes of shared memory")
 
-    def launcher(
-        self, function: c_void_p, block: Dim3, shared: int, extra: Any, early: bool
-    ) -> Launch:
+    def bind(self, function: Any, shape: Shape, stream: int, extra: Any, early: bool) -> Launch:
         if not early:
-            return super().launcher(function, block, shared, extra, early)
-        memory = ctypes.create_string_buffer(bytes(_CONFIG.size) + _ATTRIBUTE.pack(_EARLY, 1))
-        attribute = ctypes.addressof(memory) + _CONFIG.size
-        launch, pack, (bx, by, bz) = self.library.cuLaunchKernelEx, _CONFIG.pack_into, block
-
-        def run(x: int, y: int, z: int, stream: int) -> int:
-            pack(memory, 0, x, y, z, bx, by, bz, shared, stream, attribute, 1)
-            status: int = launch(memory, function, None, extra)
-            return status
-
-        return run
+            return super().bind(function, shape, stream, extra, early)
+        config = _CONFIG.pack(*shape, stream, ctypes.addressof(_EARLY), 1)
+        return functools.partial(self.library.cuLaunchKernelEx, config, function, None, extra)
 
 
 class Hip(Driver):

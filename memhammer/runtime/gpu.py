@@ -29,6 +29,7 @@ CODES = {
     "float32": "f",
     "float64": "d",
 }
+Bound = tuple[str, drivers.Launch]  # a kernel's name, and a launch that lacks nothing
 
 
 @functools.cache
@@ -67,23 +68,27 @@ def _load(binary: bytes, name: str, shared: int, device: int) -> tuple[int | Non
         return context, driver.load(binary, name, shared)
 
 
+def _arguments(size: int) -> tuple[Any, Any]:
+    """A buffer for a launch's arguments, and the list that leads the driver to it and owns it."""
+    buffer, length = ctypes.create_string_buffer(size), ctypes.c_size_t(size)
+    extra: Any = (ctypes.c_void_p * 5)(
+        drivers.BUFFER_POINTER,
+        ctypes.addressof(buffer),
+        drivers.BUFFER_SIZE,
+        ctypes.addressof(length),
+        drivers.driver().END,
+    )
+    extra.owned = buffer, length
+    return buffer, extra
+
+
 class _Scratch(threading.local):
     """What a launch hands to the driver by address. Each thread has its own."""
 
-    def __init__(self, function: ctypes.c_void_p, image: Image, size: int) -> None:
-        driver = drivers.driver()
-        arguments, self.size = ctypes.create_string_buffer(size), ctypes.c_size_t(size)
-        extra = (ctypes.c_void_p * 5)(
-            drivers.BUFFER_POINTER,
-            ctypes.addressof(arguments),
-            drivers.BUFFER_SIZE,
-            ctypes.addressof(self.size),
-            driver.END,
-        )
-        context = driver.Context()
-        early = image.signature.early
-        launch = driver.launcher(function, image.block, image.dynamic_lds, extra, early)
-        self.parts = arguments, launch, context, ctypes.byref(context)
+    def __init__(self, size: int) -> None:
+        self.arguments = _arguments(size)
+        context = drivers.driver().Context()
+        self.context = context, ctypes.byref(context)
 
 
 class Kernel:
@@ -95,10 +100,11 @@ class Kernel:
                 f"'{image.name}' was compiled for {image.arch}, but the GPU is {arch_of(device)}"
             )
         self.name, self.block = image.name, image.block
+        self.tail, self.early = (*image.block, image.dynamic_lds), image.signature.early
         self.driver, self.device, self.stream_of = drivers.driver(), device, _stream_getter()
-        self.context, function = _load(image.binary, self.name, image.dynamic_lds, device)
-        layout = argument_layout((*image.signature.params, *image.signature.symbols))
-        self.pack, self.scratch = layout.pack_into, _Scratch(function, image, layout.size)
+        self.context, self.function = _load(image.binary, self.name, image.dynamic_lds, device)
+        self.layout = argument_layout((*image.signature.params, *image.signature.symbols))
+        self.scratch = _Scratch(self.layout.size)
         most = (self.driver.MOST_THREADS // threads for threads in self.block)
         x, y, z = map(min, GRID_LIMITS, most)
         self.grid_limits = x, y, z
@@ -111,14 +117,25 @@ class Kernel:
             )
 
     def launch(self, grid: Dim3, values: Sequence[Any]) -> None:
-        driver, (x, y, z) = self.driver, grid
-        arguments, launch, context, context_address = self.scratch.parts
-        self.pack(arguments, 0, *values)
-        stream = self.stream_of(self.device)
-        if not driver.get_context(context_address) and context.value == self.context:
-            status = launch(x, y, z, stream)
-        else:
+        self.run([self.bind(grid, values, self.stream_of(self.device), self.scratch.arguments)])
+
+    def bind(self, grid: Dim3, values: Sequence[Any], stream: int, memory: Any = None) -> Bound:
+        """With no `memory` lent, the launch has its own, and any thread may run it at any time."""
+        buffer, extra = memory or _arguments(self.layout.size)
+        self.layout.pack_into(buffer, 0, *values)
+        return self.name, self.driver.bind(
+            self.function, grid + self.tail, stream, extra, self.early
+        )
+
+    def run(self, launches: Sequence[Bound]) -> None:
+        """Launches of any kernels on this one's device."""
+        driver, (context, address) = self.driver, self.scratch.context
+        if driver.get_context(address) or context.value != self.context:
             with driver.inside(self.context):
-                status = launch(x, y, z, stream)
-        if status:
-            driver.check(status, f"the launch of '{self.name}'")
+                return self._run(launches)
+        self._run(launches)
+
+    def _run(self, launches: Sequence[Bound]) -> None:
+        for name, launch in launches:
+            if status := launch():
+                self.driver.check(status, f"the launch of '{name}'")

@@ -18,18 +18,20 @@ from typing import Any
 import torch
 
 from memhammer.runtime import tensors
-from memhammer.runtime.gpu import Kernel
+from memhammer.runtime.gpu import Bound, Kernel
 from memhammer.runtime.image import Dim3
 from memhammer.runtime.program import EXECUTOR, WATCHED, Program
 
 TENSOR_CLASSES = {torch.Tensor, torch.nn.Parameter}
 _ALIGNMENT = 16  # of every tensor in a replayed call, and all that its programs may need
 _SPACING = 512  # between temporaries, as PyTorch's allocator would leave
-_MOST_KEYS, _MOST_LAYOUTS = 1024, 8
+_MOST_KEYS, _MOST_LAYOUTS, _MOST_BOUND = 1024, 8, 4096
+_BOUND: dict[Hashable, list[Bound]] = {}  # by recording, stream and addresses
+_UNSUITED = object()
 # What torch.compile guards its graphs with. It compares class, type, device, shape, strides and
 # flags in one call, where reading them from Python would take longer than the launches.
 _Guard: Any = torch._C._dynamo.guards.TensorGuards
-_address = torch.Tensor.data_ptr
+_address, _has_memory = torch.Tensor.data_ptr, torch._C._has_storage
 
 
 Picker = Callable[[Sequence[Any]], tuple[Any, ...]]
@@ -42,7 +44,7 @@ def _picker(positions: Sequence[int]) -> Picker:
     return lambda items: tuple([items[position] for position in positions])
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class _Recording:
     """Tensors are numbered: those given, then any new result, then the temporaries."""
 
@@ -64,17 +66,35 @@ class _Recording:
                 return False
         return _are_aligned(addresses)
 
-    def play(self, held: tuple[torch.Tensor, ...], addresses: list[int]) -> torch.Tensor | None:
+    def play(self, held: tuple[torch.Tensor, ...]) -> Any:
+        """Gives `_UNSUITED`, having launched nothing, if the addresses need a full check."""
         if self.new_result:
             shape, strides, dtype = self.new_result
             held += (torch.empty_strided(shape, strides, dtype=dtype, device=self.device),)
-            addresses.append(held[-1].data_ptr())
         if self.offsets[-1]:
-            temporaries = torch.empty(self.offsets[-1], dtype=torch.uint8, device=self.device)
-            addresses += map(temporaries.data_ptr().__add__, self.offsets)
-        for kernel, grid, recorded, pick in self.launches:
-            kernel.launch(grid, pick(recorded + addresses))
+            held += (torch.empty(self.offsets[-1], dtype=torch.uint8, device=self.device),)
+        first = self.launches[0][0]
+        key: tuple[Any, ...] = (self, first.stream_of(first.device), *map(_address, held))
+        if bound := _BOUND.get(key):
+            first.run(bound)
+        elif self.suits(key[2:]):
+            self._launch(key)
+        else:
+            return _UNSUITED
         return None if self.result is None else held[self.result]
+
+    def _launch(self, key: tuple[Any, ...]) -> None:
+        """Addresses that come a second time, as a layer's do in each step, get launches to keep."""
+        _, stream, *addresses = key
+        if self.offsets[-1]:
+            addresses += map(addresses.pop().__add__, self.offsets)
+        steps = [(k, grid, pick(recorded + addresses)) for k, grid, recorded, pick in self.launches]
+        if len(_BOUND) >= _MOST_BOUND:
+            _BOUND.clear()
+        seen = key in _BOUND
+        _BOUND[key] = [k.bind(grid, values, stream) for k, grid, values in steps] if seen else []
+        for kernel, grid, values in steps:
+            kernel.launch(grid, values)
 
 
 @dataclass(slots=True)
@@ -106,20 +126,19 @@ class Replayer:
         try:
             key = (setting, pick_tensors, given[0].shape, others)
             kinds = self._kinds.get(key, [])
-            addresses = [*map(_address, given)]
-        except (IndexError, RuntimeError, TypeError):  # no tensor, no memory, or no hash
+        except (IndexError, RuntimeError, TypeError):  # no tensor, no shape, or no hash
             key = None
         if key is None:
             return self._function(*args, **options)
         for kind in kinds:
             if kind.matches(*given):
-                if kind.recording and kind.recording.suits(addresses):
-                    return kind.recording.play(given, addresses)
-                if not kind.watched and _are_aligned(addresses):
+                if kind.recording and (result := kind.recording.play(given)) is not _UNSUITED:
+                    return result
+                if not kind.watched and _are_aligned([*map(_address, given)]):
                     return self._watch(kind, given, args, options)
                 return self._function(*args, **options)
         result = self._function(*args, **options)
-        if given[0].is_cuda and all(map(_is_plain, others)):
+        if given[0].is_cuda and all(map(_is_plain, others)) and all(map(_has_memory, given)):
             if len(self._kinds) >= _MOST_KEYS:
                 self._kinds.clear()
             self._kinds[key] = [_Kind(_matcher(given)), *kinds][:_MOST_LAYOUTS]

@@ -52,8 +52,9 @@ def test_only_a_kernel_that_waits_is_launched_early(arch, early):
 
 def test_the_driver_gets_the_grid_the_stream_and_the_attribute():
     library = mock.MagicMock()
-    launch = drivers.Cuda(library).launcher("function", (32, 4, 1), 1024, "extra", early=True)
-    launch(5, 6, 7, 0x7F00_0000_1000)
+    drivers.Cuda(library).bind(
+        "function", (5, 6, 7, 32, 4, 1, 1024), 0x7F00_0000_1000, "extra", True
+    )()
     config, *rest = library.cuLaunchKernelEx.call_args.args
     *shape, stream, attributes, count = struct.unpack_from("@7IPPI", config)
     assert (shape, stream, count) == ([5, 6, 7, 32, 4, 1, 1024], 0x7F00_0000_1000, 1)

@@ -1,3 +1,4 @@
+import itertools
 import struct
 
 import pytest
@@ -61,6 +62,22 @@ def test_a_repeated_call_launches_the_same_at_its_own_addresses(rocm, gpu_tensor
         assert (first.args[1], first.stream) == (struct.pack("<f", 1.5), stream)
         assert (first.grid, first.args[3:]) == (rocm.launches[0].grid, rocm.launches[0].args[3:])
     assert twice.runs == 2 and len({tensor.data_ptr() for tensor in kept}) == len(kept)
+
+
+def test_addresses_that_recur_keep_their_own_launches_on_each_stream(rocm, gpu_tensors):
+    program, layers = scale(), [(new(), new()) for _ in range(3)]
+    replayer = Replayer(lambda x, out: program(x, 1.5, out, 3))
+    for stream, (x, out) in itertools.product((1, 1, 1, 1, 2, 2, 2, 1), layers):
+        rocm.streams[0] = stream
+        replayer(None, (x, out), {})
+        assert addresses(rocm.launches[-1]) == [x.data_ptr(), out.data_ptr()]
+        assert (rocm.launches[-1].stream, rocm.launches[-1].grid) == (stream, rocm.launches[0].grid)
+    assert len(rocm.launches) == 24
+    rocm.status = 701
+    with pytest.raises(RuntimeError, match="launch of 'scale': too many resources"):
+        replayer(None, layers[0], {})
+    with pytest.raises(ValueError, match="overlap"):
+        replayer(None, (x, on_gpu(x[:])), {})
 
 
 def test_any_other_call_runs_the_function(rocm, gpu_tensors):
