@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from memhammer.kernels.call import Call, number, present, require_tensor
-from memhammer.kernels.request import Request, Result, ScoreFunction, make_request
+from memhammer.kernels.call import number, present, require_tensor
+from memhammer.kernels.request import Result, ScoreFunction, make_request
 from memhammer.schedules._repeats import replayed
 
 
@@ -48,53 +48,6 @@ def paged_attention(
 
     Returns the output, and with `return_lse` also the float32 log-sum-exp, [tokens, heads].
     """
-    request = paged_request(
-        q,
-        k,
-        v,
-        cu_seqlens_q,
-        seqused_k,
-        block_table,
-        scale,
-        causal,
-        window,
-        softcap,
-        alibi_slopes,
-        qq_bias,
-        sinks,
-        k_scale,
-        v_scale,
-        score_mod,
-        mask_mod,
-        max_seqlen_q,
-        out,
-        return_lse,
-    )
-    return request.run(decode)
-
-
-def paged_request(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    cu_seqlens_q: torch.Tensor,
-    seqused_k: torch.Tensor,
-    block_table: torch.Tensor,
-    scale: float | None = None,
-    causal: bool = True,
-    window: int | None = None,
-    softcap: float | None = None,
-    alibi_slopes: torch.Tensor | None = None,
-    qq_bias: torch.Tensor | None = None,
-    sinks: torch.Tensor | None = None,
-    k_scale: torch.Tensor | float | None = None,
-    v_scale: torch.Tensor | float | None = None,
-    score_mod: ScoreFunction | None = None,
-    mask_mod: ScoreFunction | None = None,
-    max_seqlen_q: int | None = None,
-    out: torch.Tensor | None = None,
-    return_lse: bool = False,
-) -> Request:
     require_tensor("q", q, 3)
     require_tensor("v", v, 4)
     if out is None:
@@ -115,12 +68,7 @@ def paged_request(
         mask_mod=mask_mod,
         max_seqlen_q=max_seqlen_q,
         return_lse=return_lse,
-    )
-
-
-def paged_call(*args: Any, **options: Any) -> Call:
-    """The checked call for the arguments of `paged_attention`, without a launch."""
-    return paged_request(*args, **options).checked()
+    ).run(decode)
 
 
 def _scale_tensor(name: str, scale: Any, q: torch.Tensor) -> torch.Tensor:

@@ -101,6 +101,19 @@ class AmdGenerator(AmdLanes):
             f"{self.arch.name} has no '{name}'", "lower the program for this architecture"
         )
 
+    def _compute(self, expr: Expr) -> Value:
+        if expr.op == "select" and _is_guarded_shared_read(expr):
+            return self._guarded_shared_read(*expr.args)
+        return super()._compute(expr)
+
+    def _guarded_shared_read(self, condition: Expr, read: Expr, otherwise: Expr) -> Value:
+        """Without a branch for each, a batch of reads is in flight together."""
+        guard = self.expr(condition)
+        # This emits no code, but LLVM will not copy a block that holds it into earlier branches.
+        self.call("void", "llvm.amdgcn.wave.barrier")
+        value = self.load(read.value, read.args[0], read.dtype, guard)
+        return self.choose(guard, value, self.expr(otherwise))
+
     def narrow_pair(self, pair: Sequence[Expr], dtype: str) -> Value:
         if dtype != "bfloat16" or "bf16_convert" in self.arch.features:
             return super().narrow_pair(pair, dtype)
@@ -145,3 +158,9 @@ class AmdGenerator(AmdLanes):
         a, b = (self.bitcast(x, f"<{instruction.a.count} x {instruction.carrier}>") for x in (a, b))
         modifiers = [i32(0)] * 3 * ("mfma" in instruction.name)
         return self.call(c.type, instruction.symbol, a, b, c, *modifiers)
+
+
+def _is_guarded_shared_read(choice: Expr) -> bool:
+    _, read, otherwise = choice.args
+    plain = read.op == "load" and not read.args[0].buffers and not otherwise.buffers
+    return plain and read.value.scope == "shared"

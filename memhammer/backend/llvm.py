@@ -42,7 +42,6 @@ def kernel_name(function: Function) -> str:
 class Generator(Arithmetic):
     CONVENTION: ClassVar[str]
     PRIVATE_SPACE: ClassVar[int]
-    PREDICATES: ClassVar[bool] = False  # a guarded load needs no branch
     SHARED_READ_NOTE: ClassVar[str] = ""  # metadata for each load of shared memory
 
     def __init__(self, function: Function, arch: Arch) -> None:
@@ -237,14 +236,6 @@ class Generator(Arithmetic):
         )
         return self._from_memory(self.make(kind, text + note), dtype)
 
-    def _guarded_shared_read(self, condition: Expr, read: Expr, otherwise: Expr) -> Value:
-        """Without a branch for each, a batch of reads is in flight together."""
-        guard = self.expr(condition)
-        # This emits no code, but LLVM will not copy a block that holds it into earlier branches.
-        self.call("void", "llvm.amdgcn.wave.barrier")
-        value = self.load(read.value, read.args[0], read.dtype, guard)
-        return self.choose(guard, value, self.expr(otherwise))
-
     def store(self, buffer: Buffer, index: Expr, value: Value, dtype: str) -> None:
         if dtype.startswith("bool"):
             value = self.make(_stored_type(dtype), f"zext {value} to {_stored_type(dtype)}")
@@ -277,8 +268,6 @@ class Generator(Arithmetic):
                 return self._sum(expr)
             case "pack":
                 return self._pack(expr)
-            case "select" if not self.PREDICATES and _is_guarded_shared_read(expr):
-                return self._guarded_shared_read(*expr.args)
             case "select" if expr.args[1].buffers or expr.args[2].buffers:
                 return self._lazy_select(*expr.args)
             case "and" | "or" if any(arg.buffers for arg in expr.args[1:]):
@@ -328,12 +317,6 @@ class Generator(Arithmetic):
             self.do(f"br label %{end}")
         self.start(end)
         return self.make(llvm_type(a.dtype), f"phi {llvm_type(a.dtype)} {', '.join(incoming)}")
-
-
-def _is_guarded_shared_read(choice: Expr) -> bool:
-    _, read, otherwise = choice.args
-    plain = read.op == "load" and not read.args[0].buffers and not otherwise.buffers
-    return plain and read.value.scope == "shared"
 
 
 def _stored_type(dtype: str) -> str:

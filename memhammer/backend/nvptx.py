@@ -39,7 +39,6 @@ _SIGNALS = {  # @@ is the signal's address
 class NvidiaGenerator(GroupProducts):
     CONVENTION = "ptx_kernel"
     PRIVATE_SPACE = 0
-    PREDICATES = True
 
     def thread_index(self, thread: str) -> Value:
         if thread.startswith("blockIdx"):

@@ -8,8 +8,8 @@ import numpy as np
 
 from memhammer.arch import Arch
 from memhammer.errors import SimulationError
-from memhammer.ir import dtypes, intrinsics
-from memhammer.ir.expr import Buffer, Expr
+from memhammer.ir import dtypes, intrinsics, ops
+from memhammer.ir.expr import Buffer, Expr, const
 from memhammer.ir.lowered import Frame
 from memhammer.ir.stmt import Alloc, Body, Effect, For, If, Jump, Let, Store, While
 from memhammer.sim import background, values, waves
@@ -20,6 +20,8 @@ from memhammer.sim.values import Array, Mask, numpy_type
 
 
 class Machine:
+    MEMORY = SharedMemory
+
     def __init__(
         self,
         frame: Frame,
@@ -29,7 +31,7 @@ class Machine:
         scalars: Mapping[Expr, Array],
     ) -> None:
         self.frame, self.arch, self.threads, self.memory = frame, arch, threads, memory
-        self.shared = SharedMemory(frame.shared, frame.lds_bytes, threads, arch)
+        self.shared = self.MEMORY(frame.shared, frame.lds_bytes, threads, arch)
         self.names = dict(scalars)
         for thread, index in frame.indices.items():
             self.names[index] = threads.indices[thread].astype(numpy_type(index.dtype))
@@ -200,6 +202,8 @@ class Machine:
                 pass  # waves run in step here, and kernels one after another
             case intrinsics.COPY_ASYNC:
                 self._copy(mask, *args)
+            case intrinsics.COPY_IN_ORDER:
+                self._copy(mask, *self._as_plain_copy(args, mask))
             case intrinsics.COPY_COMMIT | intrinsics.GROUP_COMMIT:
                 (self.copies if name == intrinsics.COPY_COMMIT else self.products).commit(mask)
             case intrinsics.COPY_WAIT | intrinsics.GROUP_WAIT:
@@ -214,6 +218,20 @@ class Machine:
                 )
             case _:
                 raise SimulationError(f"{self.arch.name} has no '{name}'")
+
+    def _as_plain_copy(self, args: Sequence[Expr], mask: Mask) -> tuple[Expr, ...]:
+        """The hardware takes both addresses from the wave's first lane."""
+        (target, base, step, present), threads = args, self.threads
+        threads.check_together(mask, threads.wave_size, "a copy to LDS needs all lanes of a wave")
+        for address, stride in ((target, 16 // dtypes.size(target.value.dtype)), (base, 0)):
+            index = self._value(address.args[0], mask)
+            access = Access.of(threads, address.value, index, 1, mask)
+            starts = threads.by_wave(index - threads.lane * stride)
+            access.refuse(
+                (starts != starts[:, :1]).ravel()[mask], "a copy to LDS out of lane order"
+            )
+        source = ops.cast(base.args[0], "int64") + ops.cast(step, "int64")
+        return target, ops.address(base.value, source), const(16), present
 
     def _copy(self, mask: Mask, target: Expr, source: Expr, size: Expr, present: Expr) -> None:
         width = size.value // dtypes.size(target.value.dtype)

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from memhammer.ir import dtypes, intrinsics, ops
-from memhammer.ir.expr import Buffer, Expr, const
+from memhammer.ir import intrinsics
+from memhammer.ir.expr import Buffer, Expr
 from memhammer.sim import background
 from memhammer.sim.machine import Machine
 from memhammer.sim.memory import Access, SharedMemory
@@ -62,15 +62,10 @@ class _SignalledMemory(SharedMemory):
 class SignallingMachine(Machine):
     """All waves run in step, so a wait whose round is not over would never end."""
 
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self.shared: _SignalledMemory = _SignalledMemory(
-            self.frame.shared, self.frame.lds_bytes, self.threads, self.arch
-        )
+    MEMORY = _SignalledMemory
+    shared: _SignalledMemory
 
     def _effect(self, name: str, args: Sequence[Expr], mask: Mask) -> None:
-        if name == intrinsics.COPY_IN_ORDER:
-            name, args = intrinsics.COPY_ASYNC, self._as_plain_copy(args, mask)
         if name not in NAMES:
             super()._effect(name, args, mask)
             return
@@ -80,20 +75,6 @@ class SignallingMachine(Machine):
             here = np.zeros_like(mask)
             here[access.rows[access.index == index]] = True
             self._signal(name, background.only(access, here)[0], args[1:], here)
-
-    def _as_plain_copy(self, args: Sequence[Expr], mask: Mask) -> tuple[Expr, ...]:
-        """The hardware takes both addresses from the wave's first lane."""
-        (target, base, step, present), threads = args, self.threads
-        threads.check_together(mask, threads.wave_size, "a copy to LDS needs all lanes of a wave")
-        for address, stride in ((target, 16 // dtypes.size(target.value.dtype)), (base, 0)):
-            index = self._value(address.args[0], mask)
-            access = Access.of(threads, address.value, index, 1, mask)
-            starts = threads.by_wave(index - threads.lane * stride)
-            access.refuse(
-                (starts != starts[:, :1]).ravel()[mask], "a copy to LDS out of lane order"
-            )
-        source = ops.cast(base.args[0], "int64") + ops.cast(step, "int64")
-        return target, ops.address(base.value, source), const(16), present
 
     def _signal(self, name: str, access: Access, args: Sequence[Expr], mask: Mask) -> None:
         threads, shared = self.threads, self.shared
