@@ -1,11 +1,16 @@
-"""Write a file whole or not at all."""
+"""Write files safely: whole or not at all, and where there is room."""
 
 from __future__ import annotations
 
+import contextlib
 import os
+import shutil
 import stat
+import tempfile
 import uuid
 from pathlib import Path
+
+_ROOM, _MEMORY = 1 << 26, "/dev/shm"
 
 
 def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
@@ -32,3 +37,13 @@ def _is_special(path: Path) -> bool:
         return not stat.S_ISREG(path.stat().st_mode)
     except OSError:
         return False
+
+
+def scratch_folder() -> tempfile.TemporaryDirectory[str]:
+    """For the files that outside tools read and write. In memory, if the disk has no room."""
+    with contextlib.suppress(OSError):
+        if shutil.disk_usage(tempfile.gettempdir()).free >= _ROOM:
+            return tempfile.TemporaryDirectory()
+    with contextlib.suppress(OSError):
+        return tempfile.TemporaryDirectory(dir=_MEMORY)
+    return tempfile.TemporaryDirectory()

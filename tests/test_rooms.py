@@ -22,7 +22,7 @@ MAY_IMPORT = {
     "plan": FRONT | {"arch", "frontend"},
     "lower": FRONT | {"arch", "frontend", "plan"},
     "report": FRONT | {"arch", "frontend", "plan"},
-    "backend": {"_toolchain", "arch", "ir", "errors", "tvm"},
+    "backend": {"_files", "_toolchain", "arch", "ir", "errors", "tvm"},
     "sim": {"arch", "ir", "errors"},
     "runtime": {"memhammer", "_files", "arch", "errors"},
     "views": {"layout", "runtime"},

@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 import re
 import subprocess
-import tempfile
 from pathlib import Path
 
 from memhammer import _toolchain
+from memhammer._files import scratch_folder
 from memhammer.errors import CompileError
 
 OLDEST = 16  # earlier versions refuse code object version 5
@@ -42,7 +42,7 @@ def find_linker() -> str:
 
 
 def link(code: bytes) -> bytes:
-    with tempfile.TemporaryDirectory() as folder:
+    with scratch_folder() as folder:
         source, target = Path(folder, "kernel.o"), Path(folder, "kernel.hsaco")
         source.write_bytes(code)
         command = [find_linker(), "-shared", "--gc-sections", str(source), "-o", str(target)]

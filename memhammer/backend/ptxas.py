@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import subprocess
-import tempfile
 from pathlib import Path
 
+from memhammer._files import scratch_folder
 from memhammer._toolchain import find_ptxas
 from memhammer.errors import CompileError
 
@@ -17,7 +17,7 @@ def assemble(ptx: str, arch: str) -> tuple[bytes, str]:
         raise CompileError(
             "no ptxas found, which CUDA code needs", "install it with: pip install nvidia-cuda-nvcc"
         )
-    with tempfile.TemporaryDirectory() as folder:
+    with scratch_folder() as folder:
         source, target = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
         source.write_text(ptx, encoding="utf-8")
         command = [ptxas, "-v", f"-arch={arch}", str(source), "-o", str(target)]

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import re
-import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -17,6 +16,7 @@ from typing import Any
 import tvm
 import tvm_ffi
 
+from memhammer._files import scratch_folder
 from memhammer.arch import Arch
 
 STOCK_BUILDERS = {
@@ -51,7 +51,7 @@ def build(
 ) -> tvm.runtime.Module:
     """A ROCm or CUDA module. `launchable` declares kernels to TVM's runtime."""
     module = tvm.IRModule({})
-    with tempfile.TemporaryDirectory() as folder, _LOCK:
+    with scratch_folder() as folder, _LOCK:
         paths = [str(Path(folder, f"kernel{i}.ll")) for i in range(len(texts))]
         for path, text in zip(paths, texts, strict=True):
             Path(path).write_text(text + _UNUSED_HELPERS * (path == paths[0]), encoding="utf-8")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import ClassVar
 
 import numpy as np
 
@@ -20,7 +21,7 @@ from memhammer.sim.values import Array, Mask, numpy_type
 
 
 class Machine:
-    MEMORY = SharedMemory
+    MEMORY: ClassVar[type[SharedMemory]] = SharedMemory
 
     def __init__(
         self,

@@ -6,6 +6,7 @@ import random
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -219,3 +220,9 @@ def test_threads_that_ask_at_once_compile_once(builds):
     with ThreadPoolExecutor(4) as pool:
         binaries = set(pool.map(lambda _: specialized("gfx942").binary, range(4)))
     assert len(binaries) == len(written) == len(builds) == 1
+
+
+@pytest.mark.parametrize("arch", ["gfx942", "sm_80"])
+def test_a_build_needs_no_temporary_folder_on_disk(arch, cache_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "gone"))
+    assert mh.compile(parse(SCALE), arch).binary.startswith(b"\x7fELF")
