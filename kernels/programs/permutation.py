@@ -146,6 +146,12 @@ def transpose_unaligned(recipe: Recipe) -> Any:
             return rows.source(row)
         return (row * (rows.source_strides[0] // LOADS) + row * DRIFT // LOADS) * LOADS
 
+    def line_start(columns: _Axis, left: Any, j: Any) -> Any:
+        """Lines `SKEW` apart start equally early, which in this form is worked out once."""
+        if len(columns.sizes) > 1:
+            return columns.target(left + j)
+        return columns.target(left + j % SKEW) + columns.target(j // SKEW) * SKEW
+
     @T.inline
     def store(out, tile, rows, line, top, i, j, guarded):
         early = T.meta_var(_int32(line % SKEW))
@@ -156,6 +162,7 @@ def transpose_unaligned(recipe: Recipe) -> Any:
 
     @T.prim_func(s_tir=True)
     def permute(source: T.handle, target: T.handle, source_first: T.int64, target_first: T.int64):
+        T.func_attr({"early_launch": True})
         source_span, target_span = T.int64(), T.int64()
         x = T.match_buffer(source, (source_span,), word, align=load_bytes)
         out = T.match_buffer(target, (target_span,), word, align=store_bytes)
@@ -187,16 +194,8 @@ def transpose_unaligned(recipe: Recipe) -> Any:
                         with T.sblock("store"):
                             T.sblock_attr({"auto_copy": 1, "vector_bytes": store_bytes})
                             for j, i in T.grid(WIDTH, ROWS):
-                                store(
-                                    out,
-                                    tile,
-                                    rows,
-                                    write + columns.target(left + j),
-                                    top,
-                                    i,
-                                    j,
-                                    False,
-                                )
+                                line = T.meta_var(write + line_start(columns, left, j))
+                                store(out, tile, rows, line, top, i, j, False)
                     else:
                         height = T.meta_var(_int32(T.min(rows.extent - top, ROWS)) + HALO)
                         width = T.meta_var(_int32(T.min(columns.extent - left, WIDTH)))
@@ -215,17 +214,9 @@ def transpose_unaligned(recipe: Recipe) -> Any:
                                 T.sblock_attr({"auto_copy": 1, "vector_bytes": store_bytes})
                                 for k, i in T.grid(EDGE_COLUMNS, ROWS):
                                     j = T.meta_var(stored * EDGE_COLUMNS + k)
+                                    line = T.meta_var(write + columns.target(left + j))
                                     if j < width:
-                                        store(
-                                            out,
-                                            tile,
-                                            rows,
-                                            write + columns.target(left + j),
-                                            top,
-                                            i,
-                                            j,
-                                            True,
-                                        )
+                                        store(out, tile, rows, line, top, i, j, True)
                             stored += 1
 
     return permute
