@@ -233,11 +233,11 @@ def decode(config: Config, tiles: DecodeTiles) -> Any:
 
 
 def _strides(p: Operands, stride: int, depth: Expr, seq: Expr) -> Expr:
-    """A sequence's work. It counts as one if the workspace cannot hold its queries."""
+    """A sequence's work. It is 0 if the workspace cannot hold its queries, and else at least 1."""
     queries, past = p.queries(seq), p.past(seq)
     end = p.end(past + queries - 1, p.length(seq))
     count = T.ceildiv(end, stride) - p.begin(past) // stride
-    return T.max(count * T.cast(T.And(queries > 0, queries <= depth), "int32"), 1)
+    return T.max(count * T.cast(queries > 0, "int32"), 1) * T.cast(queries <= depth, "int32")
 
 
 def _turns(p: Operands, rows: Expr, most_queries: Expr, seq: Expr) -> Expr:

@@ -35,45 +35,67 @@ def workspace(heads: Any, sequences: Any, size: int) -> tuple[Any, Any, Any, Any
 @T.inline
 def find(found, index, strides, turns, sequences, slots, shortest, most):
     # Calls `found(seq, its segments, the index of its first workgroup, its first slot)`.
+    # No key is loaded until this is done, so the usual batches take short cuts.
+    sums = T.alloc_buffer((_SCAN,), "int32", scope="local")
+    lows = T.alloc_buffer((_SCAN,), "int32", scope="local")
+    highs = T.alloc_buffer((_SCAN,), "int32", scope="local")
     counts = T.alloc_buffer((_SCAN,), "int32", scope="local")
     kept = T.alloc_buffer((_SCAN,), "int32", scope="local")
     ends = T.alloc_buffer((_SCAN,), "int32", scope="local")
     earlier = T.alloc_buffer((_SCAN,), "int32", scope="local")
+    cuts = T.meta_var(lambda work, share: T.max(T.min(T.max(work, 0) // share, most), 1))
     seq = 0
     first = 0
     slot = 0
     count = 0
-    if sequences == 1:  # a short call feels every step before its first load
-        count = T.max(T.min(strides(0) // shortest, most), 1)
+    if sequences == 1:
+        count = cuts(strides(0), shortest)
     else:
-        total = 0
+        for i in range(_SCAN):
+            sums[i] = 0
+            lows[i] = T.max_value("int32")
+            highs[i] = 0
         for block in range(T.ceildiv(sequences, _SCAN)):
             for i in range(_SCAN):
-                s = T.meta_var(block * _SCAN + i)
-                counts[i] = T.if_then_else(s < sequences, strides(s), 0)
-            for i in range(_SCAN):
-                total += counts[i]
+                work = strides(T.min(block * _SCAN + i, sequences - 1))
+                sums[i] += T.if_then_else(block * _SCAN + i < sequences, work, 0)
+                lows[i] = T.min(lows[i], work)
+                highs[i] = T.max(highs[i], work)
+        total = 0
+        low = T.max_value("int32")
+        high = 0
+        for i in range(_SCAN):
+            total += sums[i]
+            low = T.min(low, lows[i])
+            high = T.max(high, highs[i])
         share = T.max(T.ceildiv(T.max(total, 0), slots), shortest)
-        segments = T.meta_var(lambda seq: T.max(T.min(strides(seq) // share, most), 1))
-        # Pass over the sequences whose workgroups all come before `index`, but not the last.
-        for block in range(T.ceildiv(sequences - 1, _SCAN)):
-            if seq < block * _SCAN:
-                break
-            for i in range(_SCAN):
-                s = T.meta_var(block * _SCAN + i)
-                kept[i] = T.if_then_else(s < sequences - 1, segments(s), 0)
-                counts[i] = T.if_then_else(s < sequences - 1, T.max(kept[i], turns(s)), _ENDLESS)
-                ends[i] = counts[i]
-            for step in range(_SCAN.bit_length() - 1):
+        count = cuts(high, share)
+        if low > 0 and cuts(low, share) == count:  # all are cut alike
+            seq = T.min(index // T.max(count, 1), sequences - 1)
+            first = seq * count
+            slot = T.if_then_else(count > 1, first, 0)
+        else:
+            # Pass over the sequences whose workgroups all come before `index`, but not the last.
+            for block in range(T.ceildiv(sequences - 1, _SCAN)):
+                if seq < block * _SCAN:
+                    break
                 for i in range(_SCAN):
-                    earlier[i] = T.if_then_else(i >= 1 << step, ends[T.max(i - (1 << step), 0)], 0)
+                    s = T.meta_var(block * _SCAN + i)
+                    inner = T.meta_var(s < sequences - 1)
+                    kept[i] = T.if_then_else(inner, cuts(strides(s), share), 0)
+                    counts[i] = T.if_then_else(inner, T.max(kept[i], turns(s)), _ENDLESS)
+                    ends[i] = counts[i]
+                for step in range(_SCAN.bit_length() - 1):
+                    for i in range(_SCAN):
+                        back = T.meta_var(i - (1 << step))
+                        earlier[i] = T.if_then_else(back >= 0, ends[T.max(back, 0)], 0)
+                    for i in range(_SCAN):
+                        ends[i] += earlier[i]
                 for i in range(_SCAN):
-                    ends[i] += earlier[i]
-            for i in range(_SCAN):
-                counts[i] = T.if_then_else(first + ends[i] <= index, counts[i], 0)
-            for i in range(_SCAN):
-                seq += T.min(counts[i], 1)
-                first += counts[i]
-                slot += T.if_then_else(counts[i] > 0 and kept[i] > 1, kept[i], 0)
-        count = segments(seq)
+                    counts[i] = T.if_then_else(first + ends[i] <= index, counts[i], 0)
+                for i in range(_SCAN):
+                    seq += T.min(counts[i], 1)
+                    first += counts[i]
+                    slot += T.if_then_else(counts[i] > 0 and kept[i] > 1, kept[i], 0)
+            count = cuts(strides(seq), share)
     found(seq, count, first, slot)

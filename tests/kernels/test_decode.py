@@ -136,6 +136,13 @@ def test_a_skewed_batch_is_cut_by_its_true_lengths():
     assert records[:, 1].tolist() == [1, 16, 1, 4]
 
 
+@pytest.mark.parametrize("arch", ["gfx1151", "sm_90a"])
+def test_sequences_that_are_all_cut_alike(arch):
+    run(replace(SMALL, lengths=((1, 400), (4, 440), (2, 390))).build(), arch)
+    run(replace(SMALL, lengths=((1, 9), (0, 0), (2, 130), (1, 1)) * 17).build(), arch)
+    run(replace(SMALL, lengths=((19, 40), (1, 40), (1, 40))).build(), arch, max_seqlen_q=1)
+
+
 def test_the_workspace_does_not_grow_and_long_sequences_fill_the_chip():
     tiles = schedule.decode_tiles("sm_90a", 128, 4, True)
     short, long = (schedule.split(tiles, 132, 8, 1, keys) for keys in (1024, 1 << 20))
