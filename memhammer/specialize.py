@@ -171,7 +171,11 @@ def _image(write: Callable[..., Any], arch: Any, config: tuple[Hashable, ...]) -
     def start() -> Build:
         from memhammer.compiler import start_build
 
-        return start_build(write(arch, *config), arch)
+        written = write(arch, *config)
+        image = written._image if isinstance(written, Program) else None
+        if isinstance(image, CachedImage) and image.arch == lookup(arch).name:
+            return image.build  # it was compiled to see whether it fits
+        return start_build(written, arch)
 
     # Any other function may read globals, files or callables, which no key could describe.
     if _is_ours(write):

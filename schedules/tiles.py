@@ -128,9 +128,9 @@ def fit(tiles: AttentionTiles, arch: str, write: Callable[[AttentionTiles], Any]
     """The program for these tiles, or for the first leaner ones that fit the registers."""
     while tiles.fitted and (leaner := tiles.leaner()):
         with contextlib.suppress(mh.CompileError):  # whatever else is wrong, the last try tells
-            function = write(tiles)
-            report = mh.compile(function, arch).report
+            program = mh.compile(write(tiles), arch)
+            report = program.report
             if not report.scratch_bytes and report.registers <= _MOST_REGISTERS:
-                return function
+                return program
         tiles = leaner
     return write(tiles)
