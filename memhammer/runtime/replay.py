@@ -48,11 +48,10 @@ def _picker(positions: Sequence[int]) -> Picker:
 class _Recording:
     """Tensors are numbered: those given, then any new result, then the temporaries."""
 
-    device: torch.device
     apart: list[tuple[int, int, int, int]]  # as in `Geometry`, for the given tensors
     same: list[tuple[int, int]]  # given tensors that had one address, and so cannot be told apart
     result: int | None
-    new_result: tuple[tuple[int, ...], tuple[int, ...], torch.dtype] | None
+    makers: list[Callable[[], torch.Tensor]]  # of any new result, and of the temporaries together
     offsets: list[int]  # of each temporary in one allocation, and of its end
     # Each with its recorded values, and what picks the new ones from those and the addresses.
     launches: list[tuple[Kernel, Dim3, list[Any], Picker]]
@@ -68,11 +67,8 @@ class _Recording:
 
     def play(self, held: tuple[torch.Tensor, ...]) -> Any:
         """Gives `_UNSUITED`, having launched nothing, if the addresses need a full check."""
-        if self.new_result:
-            shape, strides, dtype = self.new_result
-            held += (torch.empty_strided(shape, strides, dtype=dtype, device=self.device),)
-        if self.offsets[-1]:
-            held += (torch.empty(self.offsets[-1], dtype=torch.uint8, device=self.device),)
+        for make in self.makers:
+            held += (make(),)
         first = self.launches[0][0]
         key: tuple[Any, ...] = (self, first.stream_of(first.device), *map(_address, held))
         if bound := _BOUND.get(key):
@@ -236,18 +232,28 @@ def _record(
     is_new = returned is not None and returned >= len(given)
     order = [n for n in range(len(held)) if n not in temporaries] + temporaries
     pairs = combinations(range(len(given)), 2)
+    offsets = [0, *accumulate(-(-extents[n] // _SPACING) * _SPACING for n in temporaries)]
+    makers = [_maker(result, result.dtype, result.shape, result.stride())] if is_new else []
+    makers += [_maker(held[0], torch.uint8, offsets[-1:], [1])] if offsets[-1] else []
     return _Recording(
-        held[0].device,
         [(i, j, -extents[j], extents[i]) for i, j in pairs if i in written or j in written],
         [(i, j) for i, tensor in enumerate(given) if (j := numbers[tensor.data_ptr()]) != i],
         None if returned is None else order.index(returned),
-        (tuple(result.shape), result.stride(), result.dtype) if is_new else None,
-        [0, *accumulate(-(-extents[n] // _SPACING) * _SPACING for n in temporaries)],
+        makers,
+        offsets,
         [
             (kernel, grid, [*values], _replacing(len(values), places, order))
             for (kernel, grid, values), places in launches
         ],
     )
+
+
+def _maker(
+    near: torch.Tensor, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]
+) -> Callable[[], torch.Tensor]:
+    """An example tensor gives the type and the device in half the time that keywords take."""
+    example = near.new_empty(0, dtype=dtype)
+    return functools.partial(example.new_empty_strided, tuple(shape), tuple(strides))
 
 
 def _replacing(count: int, places: Mapping[int, int], order: Sequence[int]) -> Picker:

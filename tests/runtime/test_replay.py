@@ -14,12 +14,7 @@ from tests.runtime.rocm import OnGpu, on_gpu
 
 @pytest.fixture
 def gpu_tensors(rocm, monkeypatch):
-    def pretending(make):
-        return lambda *layout, device=None, **options: on_gpu(make(*layout, **options))
-
     monkeypatch.setattr(replay, "TENSOR_CLASSES", {OnGpu})
-    for name in ("empty", "empty_strided"):
-        monkeypatch.setattr(torch, name, pretending(getattr(torch, name)))
 
 
 def new(rows=3):
