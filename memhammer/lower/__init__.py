@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any
 
+from memhammer.errors import CompileError
 from memhammer.ir import intrinsics, ops
 from memhammer.ir.expr import Buffer, Expr, const, var
 from memhammer.ir.lowered import ARCH, SIGNATURE, symbols_of
@@ -39,7 +40,10 @@ def lower_plan(plan: Plan) -> Function:
 
 
 def _launches_early(plan: Plan) -> bool:
-    return plan.arch.early_launch and bool(int(plan.kernel.function.attrs.get("early_launch", 0)))
+    wanted = plan.kernel.function.attrs.get("early_launch", False)
+    if (wanted := getattr(wanted, "value", wanted)) not in (False, True):
+        raise CompileError(f"early_launch is {wanted!r}", "use True or False")
+    return plan.arch.early_launch and bool(wanted)
 
 
 def _thread_indices(plan: Plan) -> tuple[dict[str, Expr], list[Let]]:

@@ -50,6 +50,19 @@ def test_only_a_kernel_that_waits_is_launched_early(arch, early):
     assert torch.equal(b, a.flip(0) + 1)
 
 
+def test_the_attribute_is_true_or_false():
+    with pytest.raises(mh.CompileError, match="early_launch is 'yes'"):
+        step("gfx942", "'yes'")
+
+
+@needs_ptxas
+@pytest.mark.parametrize("dtype", ["bool", "int8", "uint64", "bfloat16", "float64"])
+def test_scalars_of_any_type(dtype):
+    text = STEP.format(early=1).replace('"int32")):', f'"int32"), x: T.{dtype}):')
+    program = mh.compile(parse(text.replace("+ 1", '+ T.cast(x, "int32")')), "sm_90")
+    assert "griddepcontrol.wait" in program.assembly
+
+
 def test_the_driver_gets_the_grid_the_stream_and_the_attribute():
     library = mock.MagicMock()
     drivers.Cuda(library).bind(
