@@ -87,10 +87,13 @@ class _Recording:
         steps = [(k, grid, pick(recorded + addresses)) for k, grid, recorded, pick in self.launches]
         if len(_BOUND) >= _MOST_BOUND:
             _BOUND.clear()
-        seen = key in _BOUND
-        _BOUND[key] = [k.bind(grid, values, stream) for k, grid, values in steps] if seen else []
-        for kernel, grid, values in steps:
-            kernel.launch(grid, values)
+        if key in _BOUND:
+            bound = _BOUND[key] = [k.bind(grid, values, stream) for k, grid, values in steps]
+            self.launches[0][0].run(bound)
+        else:
+            _BOUND[key] = []
+            for kernel, grid, values in steps:
+                kernel.launch(grid, values)
 
 
 @dataclass(slots=True)
