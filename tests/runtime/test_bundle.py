@@ -19,7 +19,7 @@ from memhammer.runtime.tensors import CPU, TensorType
 from tests.support import emulator
 
 CONFIG = {"hidden_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
-# A file of format 1, as the first release wrote it. Never write it anew.
+# Format 1's container, round a made-up kernel and without tile sizes. Never write it anew.
 FORMAT_1 = Path(__file__).with_name("format_1.bundle")
 # Built by release 0.1 from released_calls.py. Never write it anew.
 RELEASED = Path(__file__).with_name("release_0.1.bundle")
@@ -176,6 +176,8 @@ def test_a_bundle_for_another_chip_or_a_newer_release_is_refused(built, rocm, mo
     with monkeypatch.context() as patch, pytest.raises(ValueError, match="which is newer than"):
         patch.setattr(mh, "__version__", "0.0.9")
         mh.load_bundle(built)
+    with pytest.raises(ValueError, match=r"which tile sizes .* run `memhammer precompile` again"):
+        mh.load_bundle(FORMAT_1)
     assert not bundle.LOADED
     mh.load_bundle(str(built))  # one of this machine's two chips is a gfx942
     assert bundle.LOADED

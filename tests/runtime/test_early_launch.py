@@ -8,7 +8,6 @@ import pytest
 import torch
 
 import memhammer as mh
-from memhammer._toolchain import find_ptxas
 from memhammer.runtime import drivers
 from tests.support import parse
 
@@ -21,14 +20,12 @@ def step(A: T.Buffer((512, 256), "int32"), B: T.Buffer((512, 256), "int32")):
         for j in range(256):
             B[bx, j] = A[511 - bx, j] + 1
 """
-needs_ptxas = pytest.mark.skipif(not find_ptxas(), reason="needs ptxas")
 
 
 def step(arch, early=True):
     return mh.compile(parse(STEP.format(early=early)), arch)
 
 
-@needs_ptxas
 def test_no_load_can_pass_the_wait():
     before, wait, after = step("sm_90a").assembly.partition("griddepcontrol.wait")
     assert wait
@@ -37,7 +34,6 @@ def test_no_load_can_pass_the_wait():
     assert "ld.global.nc" not in after
 
 
-@needs_ptxas
 @pytest.mark.parametrize("early", [False, True])
 @pytest.mark.parametrize("arch", ["gfx942", "sm_80", "sm_90"])
 def test_only_a_kernel_that_waits_is_launched_early(arch, early):
@@ -55,7 +51,6 @@ def test_the_attribute_is_true_or_false():
         step("gfx942", "'yes'")
 
 
-@needs_ptxas
 @pytest.mark.parametrize("dtype", ["bool", "int8", "uint64", "bfloat16", "float64"])
 def test_scalars_of_any_type(dtype):
     text = STEP.format(early=1).replace('"int32")):', f'"int32"), x: T.{dtype}):')
