@@ -15,7 +15,7 @@ from memhammer.benchmarks.measure import Setup, measure, warm_up
 from memhammer.benchmarks.results import OURS, Result, Run, Score
 from memhammer.benchmarks.workers import WorkerError, Workers, default_count
 from memhammer.benchmarks.workloads import Workload
-from memhammer.schedules import tuned
+from memhammer.tuning import tuned
 
 
 def start_workers(jobs: int | None, most: int | None, on_gpu: bool) -> Workers:

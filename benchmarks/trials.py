@@ -15,10 +15,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from memhammer import kernels
 from memhammer.benchmarks import vllm_peer
-from memhammer.benchmarks.keyed import Keyed
+from memhammer.benchmarks.problem_workload import Keyed
 from memhammer.benchmarks.results import OURS
 from memhammer.benchmarks.workloads import Attention, Ceiling, Convolution, Gemm, Permute, Workload
-from memhammer.kernels import trial as running
+from memhammer.kernels import _run_problem as running
 
 Call = Callable[[int], torch.Tensor]  # runs on the input set of this number, and gives the output
 Judge = Callable[[torch.Tensor], str | None]  # says why an output is wrong

@@ -5,16 +5,16 @@ from typing import TYPE_CHECKING
 from memhammer import _lazy
 
 if TYPE_CHECKING:
-    from memhammer.kernels.convolution import conv2d
-    from memhammer.kernels.decode import can_decode, decode_attention
-    from memhammer.kernels.dense import attention
-    from memhammer.kernels.huggingface import register_with_transformers
-    from memhammer.kernels.matmul import gemm
-    from memhammer.kernels.merge import merge_attention
-    from memhammer.kernels.paged import paged_attention
-    from memhammer.kernels.permutation import permute
-    from memhammer.kernels.sharded import sharded_attention
-    from memhammer.kernels.unified import unified_attention
+    from memhammer.kernels._attention.entry_points.decode import can_decode, decode_attention
+    from memhammer.kernels._attention.entry_points.dense import attention
+    from memhammer.kernels._attention.entry_points.merge import merge_attention
+    from memhammer.kernels._attention.entry_points.paged import paged_attention
+    from memhammer.kernels._gemm.convolution import conv2d
+    from memhammer.kernels._gemm.matmul import gemm
+    from memhammer.kernels._integrations.distributed import sharded_attention
+    from memhammer.kernels._integrations.huggingface import register_with_transformers
+    from memhammer.kernels._integrations.vllm import unified_attention
+    from memhammer.kernels._permute.entry_point import permute
 
 __all__ = [
     "attention",
@@ -33,16 +33,16 @@ __all__ = [
 _lazy.export(
     __name__,
     {
-        "attention": "dense",
-        "can_decode": "decode",
-        "conv2d": "convolution",
-        "decode_attention": "decode",
-        "gemm": "matmul",
-        "merge_attention": "merge",
-        "paged_attention": "paged",
-        "permute": "permutation",
-        "register_with_transformers": "huggingface",
-        "sharded_attention": "sharded",
-        "unified_attention": "unified",
+        "attention": "_attention.entry_points.dense",
+        "can_decode": "_attention.entry_points.decode",
+        "conv2d": "_gemm.convolution",
+        "decode_attention": "_attention.entry_points.decode",
+        "gemm": "_gemm.matmul",
+        "merge_attention": "_attention.entry_points.merge",
+        "paged_attention": "_attention.entry_points.paged",
+        "permute": "_permute.entry_point",
+        "register_with_transformers": "_integrations.huggingface",
+        "sharded_attention": "_integrations.distributed",
+        "unified_attention": "_integrations.vllm",
     },
 )

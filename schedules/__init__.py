@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 from memhammer import _lazy
 
 if TYPE_CHECKING:
-    from memhammer.schedules.attention_recipe import schedule_attention
-    from memhammer.schedules.matmul_recipe import schedule_matmul
+    from memhammer.schedules.recipes.attention import schedule_attention
+    from memhammer.schedules.recipes.matmul import schedule_matmul
     from memhammer.schedules.staging import read_at, write_at
 
 __all__ = ["read_at", "schedule_attention", "schedule_matmul", "write_at"]
@@ -15,8 +15,8 @@ _lazy.export(
     __name__,
     {
         "read_at": "staging",
-        "schedule_attention": "attention_recipe",
-        "schedule_matmul": "matmul_recipe",
+        "schedule_attention": "recipes.attention",
+        "schedule_matmul": "recipes.matmul",
         "write_at": "staging",
     },
 )

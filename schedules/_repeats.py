@@ -12,7 +12,7 @@ from typing import Any, TypeVar, cast
 import torch
 
 from memhammer.runtime.replay import Replayer
-from memhammer.schedules import tuned
+from memhammer.tuning import tuned
 
 Entry = TypeVar("Entry", bound=Callable[..., Any])
 # os.environ.get takes a microsecond to find that a variable is not set.

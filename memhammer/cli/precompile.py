@@ -6,26 +6,14 @@ A serving process loads the bundle with `memhammer.load_bundle`, and then needs 
 from __future__ import annotations
 
 import argparse
-import contextlib
 import dataclasses
-import multiprocessing
-import runpy
 import sys
-from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from memhammer.arch import lookup
-from memhammer.benchmarks.workers import default_count
-from memhammer.cli._model import Model, make_models
-from memhammer.errors import CompileError
-from memhammer.runtime.bundle import save_bundle
-from memhammer.runtime.image import StoredImage
-from memhammer.schedules import tuned
-from memhammer.specialize import CachedImage
+from memhammer.deploy.models import Model, make_models
 
 _DEFAULT_BLOCK_SIZE = 16
-_WANTED: dict[str, CachedImage] = {}  # forked workers inherit it
 
 
 def _positive(text: str) -> int:
@@ -57,26 +45,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from memhammer.cli._recording import recording
+    from memhammer.deploy.precompile import Serving, precompile
 
     names = (name.strip() for given in args.arch for name in given.split(","))
     archs, models = list(dict.fromkeys(lookup(name).name for name in names)), _models_of(args)
     _check_output(args)
     for model in models:
         print(f"attention with {model}", file=sys.stderr)
-    _WANTED.clear()
-    with tuned.trying() as asked:
-        for arch in archs:
-            with recording(arch, _WANTED):
-                for model in models:
-                    _serve(model, args)
-                if args.script:
-                    _run_script(args.script)
-    if not _WANTED:
-        raise ValueError(f"{args.script} calls no kernel")
-    images = dict(zip(_WANTED, _compiled(args.jobs), strict=True))
-    save_bundle(args.output, images, tuned.answers(asked))
-    print(f"{args.output}: {len(_WANTED)} kernels for {', '.join(archs)}", file=sys.stderr)
+    serving = Serving(
+        pages=tuple(args.block_size or [_DEFAULT_BLOCK_SIZE]),
+        shards=args.shards,
+        transformers=args.transformers,
+    )
+    count = precompile(args.output, archs, models, serving, script=args.script, jobs=args.jobs)
+    print(f"{args.output}: {count} kernels for {', '.join(archs)}", file=sys.stderr)
     return 0
 
 
@@ -96,60 +78,3 @@ def _check_output(args: argparse.Namespace) -> None:
     inputs = (args.script, args.config, args.config and args.config / "config.json")
     if args.output.resolve() in (path.resolve() for path in inputs if path):
         raise ValueError(f"{args.output} is an input: choose another name for the output")
-
-
-def _serve(model: Model, args: argparse.Namespace) -> None:
-    from memhammer.cli import _recording
-
-    for page in args.block_size or [_DEFAULT_BLOCK_SIZE]:
-        _recording.serve_paged(model, page)
-        if args.shards:
-            _recording.serve_sharded(model, page, args.shards)
-    if args.transformers:
-        _recording.serve_transformers(model)
-
-
-def _run_script(path: Path) -> None:
-    """As `python` would. Its neighbours run again for each architecture, since they may call."""
-    folder, imported = path.resolve().parent, set(sys.modules)
-    arguments, sys.argv = sys.argv, [str(path)]
-    sys.path.insert(0, str(folder))
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
-            runpy.run_path(str(path), run_name="__main__")
-    except SystemExit as stop:
-        if stop.code:
-            raise ValueError(f"{path} exited with {stop.code}") from None
-    finally:
-        sys.argv = arguments
-        sys.path.remove(str(folder))
-        for name in sys.modules.keys() - imported:
-            if _is_neighbour(name, folder):
-                del sys.modules[name]
-
-
-def _is_neighbour(module: str, folder: Path) -> bool:
-    top = module.partition(".")[0]
-    file = Path(str(getattr(sys.modules[module], "__file__", None)))
-    return top != "memhammer" and (file == folder / f"{top}.py" or folder / top in file.parents)
-
-
-def _compile(key: str) -> StoredImage:
-    try:
-        return _WANTED[key].stored
-    except CompileError as error:
-        raise CompileError(f"{error}\nwhile compiling {key}") from None
-
-
-def _compiled(jobs: int | None) -> Iterator[StoredImage]:
-    from tqdm import tqdm
-
-    count = min(jobs or default_count(None), len(_WANTED))
-    with contextlib.ExitStack() as stack:
-        if count == 1:
-            images: Iterator[StoredImage] = map(_compile, _WANTED)
-        else:
-            pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"))
-            stack.callback(pool.shutdown, cancel_futures=True)
-            images = pool.map(_compile, _WANTED)
-        yield from tqdm(images, desc="compiling", total=len(_WANTED), disable=None)

@@ -110,10 +110,10 @@ def _arch(args: argparse.Namespace) -> str | None:
 
 def _build(problem: Problem, arch: str, folder: Path | None) -> str:
     from memhammer.arch import lookup
-    from memhammer.kernels import trial
+    from memhammer.kernels import _run_problem
 
     with mh.simulate(arch, launcher=lambda *_: None) as built:
-        trial.launch(problem, trial.operands(problem, filled=False))
+        _run_problem.launch(problem, _run_problem.operands(problem, filled=False))
     if not built.launches:
         return "empty, so there is nothing to build"
     binary = built.launches[-1].binary
@@ -129,16 +129,16 @@ def _build(problem: Problem, arch: str, folder: Path | None) -> str:
 def _check(problem: Problem, arch: str | None) -> str:
     import torch
 
-    from memhammer.kernels import trial
+    from memhammer.kernels import _run_problem
 
-    views = trial.operands(problem, "cpu" if arch else "cuda")
+    views = _run_problem.operands(problem, "cpu" if arch else "cuda")
     if arch:
         with mh.simulate(arch):
-            trial.launch(problem, views)
+            _run_problem.launch(problem, views)
     else:
-        trial.launch(problem, views)
+        _run_problem.launch(problem, views)
     try:
-        trial.check(problem, views)
+        _run_problem.check(problem, views)
     except torch.OutOfMemoryError:
         raise MemoryError("there is no memory for the float64 reference") from None
     return f"ok on {f'the simulated {arch}' if arch else torch.cuda.get_device_name()}"

@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
 
     from memhammer.benchmarks import harness
     from memhammer.benchmarks.measure import Setup
-    from memhammer.cli._checks import LARGE, SMALL
+    from memhammer.benchmarks.selftest_cases import LARGE, SMALL
 
     simulated = args.simulate and lookup(args.simulate).name
     chosen = _select([*SMALL, *(() if simulated else LARGE)], args.names)

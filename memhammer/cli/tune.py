@@ -17,10 +17,10 @@ from typing import TYPE_CHECKING
 from memhammer.arch import lookup
 from memhammer.benchmarks import tables, workloads
 from memhammer.benchmarks.results import PEERS
-from memhammer.schedules import tuned
+from memhammer.tuning import tuned
 
 if TYPE_CHECKING:
-    from memhammer.schedules.search import Outcome, Search
+    from memhammer.tuning.search import Outcome, Search
 
 _USUAL_ARCH = "gfx942"
 _USUAL_GROUPS = ("prefill", "decode", "permute", "gemm", "conv")
@@ -48,9 +48,10 @@ def run(args: argparse.Namespace) -> int:
 
     import torch
 
-    from memhammer.benchmarks import harness, tuner
+    from memhammer.benchmarks import harness
     from memhammer.benchmarks.measure import Setup
-    from memhammer.schedules.search import Search
+    from memhammer.tuning import tuner
+    from memhammer.tuning.search import Search
 
     card = torch.cuda.get_device_name() if not arch and torch.cuda.is_available() else None
     setup = Setup(left_out=tuple(PEERS), simulate=None if card else arch or _USUAL_ARCH)
@@ -89,7 +90,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _choose(names: Sequence[str], file: Path | None) -> tuple[list[workloads.Workload], bool]:
     """The workloads, and whether some line of a file had to be left out."""
-    from memhammer.benchmarks.keyed import Keyed
+    from memhammer.benchmarks.problem_workload import Keyed
     from memhammer.problems import read_problems
 
     known, failed = workloads.load(file), False

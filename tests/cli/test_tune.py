@@ -6,11 +6,11 @@ import torch
 
 import memhammer as mh
 from memhammer import kernels
-from memhammer.benchmarks import harness, trials, tuner
+from memhammer.benchmarks import harness, trials
 from memhammer.benchmarks.workloads import Gemm
 from memhammer.cli import main
 from memhammer.problems import parse
-from memhammer.schedules import tuned
+from memhammer.tuning import tuned, tuner
 
 SHAPE = {"name": "small", "dtype": "float16", "m": 64, "n": 64, "k": 64}
 COMMAND = ["tune", "--workloads", "small.json", "--arch", "gfx942"]

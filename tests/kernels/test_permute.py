@@ -5,7 +5,7 @@ import torch
 
 import memhammer as mh
 from memhammer import kernels
-from memhammer.schedules import permute_tiles
+from memhammer.schedules.tiles import permute as permute_tiles
 from tests.support import ARCHS, emulator
 from tests.views.random_views import factors, step
 

@@ -6,8 +6,8 @@ import torch
 
 from memhammer.runtime import replay
 from memhammer.runtime.replay import Replayer
-from memhammer.schedules import tuned
 from memhammer.schedules._repeats import replayed
+from memhammer.tuning import tuned
 from tests.runtime.programs import scale
 from tests.runtime.rocm import OnGpu, on_gpu
 

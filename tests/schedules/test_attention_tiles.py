@@ -9,8 +9,9 @@ import torch
 import memhammer as mh
 from memhammer import kernels
 from memhammer.arch import AMD_FAMILIES
-from memhammer.kernels import prefill, unified
-from memhammer.schedules import tuned
+from memhammer.kernels._attention.dispatch import launch_prefill
+from memhammer.kernels._integrations import vllm
+from memhammer.tuning import tuned
 from tests.kernels.batches import Batch
 
 LIGHT = Batch(((1, 1),), heads=14, block=48, window=9, softcap=30.0, sinks=True)
@@ -28,8 +29,8 @@ if os.environ.get("MEMHAMMER_THOROUGH"):
 @pytest.mark.parametrize(("arch", "batch"), SHAPES)
 def test_no_scratch_memory(arch, batch):
     with mh.simulate(arch):
-        config = unified.checked(**batch.build().arguments).config
-    program = prefill.program(arch, config, prefill.default_tiles(arch, config))
+        config = vllm.checked(**batch.build().arguments).config
+    program = launch_prefill.program(arch, config, launch_prefill.default_tiles(arch, config))
     assert program.report.scratch_bytes == 0
 
 

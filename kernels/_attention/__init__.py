@@ -1,0 +1,1 @@
+"""Attention. A call goes from `entry_points` through `dispatch` to one of the `programs`."""

@@ -1,0 +1,1 @@
+"""Choose between the prefill and decode kernels, pick their tiles, and launch them."""

@@ -1,0 +1,107 @@
+"""Launch decode attention: one pass over the segments, and one that merges them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
+
+import memhammer as mh
+from memhammer.kernels._attention.checked_call import Call, Config
+from memhammer.kernels._attention.dispatch import launch_prefill
+from memhammer.schedules.tiles import decode as schedule
+from memhammer.schedules.tiles.decode import MOST_QUERIES, RECORD, TAIL, DecodeTiles
+from memhammer.tuning import tuned
+
+_ANY_COUNT = (1 << 31) - 1
+
+
+@mh.jit
+def _segments(arch: str, config: Config, tiles: DecodeTiles) -> Any:
+    from memhammer.kernels._attention.programs.decode import decode
+
+    return decode(config, tiles)
+
+
+@mh.jit
+def _merge(arch: str, dtype: str, size: int, step: int, dense: bool, lse: bool) -> Any:
+    from memhammer.kernels._attention.programs.merge_segments import merge
+
+    return merge(dtype, size, step, dense, lse)
+
+
+class Programs(NamedTuple):
+    tiles: DecodeTiles
+    segments: Any
+    merge: Any
+
+
+def programs(call: Call) -> Programs:
+    kv_heads = call.tensors["q"].shape[1] // call.config.group
+    return _programs(call.arch, call.config, kv_heads % 2 == 0, tuned.generation())
+
+
+@functools.lru_cache(maxsize=1024)
+def _programs(arch: str, c: Config, even_kv_heads: bool, generation: Hashable) -> Programs:
+    size = max(c.size, c.value_size)
+    odd_pages = 0 < c.page_size < 16 or c.page_size.bit_count() > 1
+    converts = c.cache_dtype != c.dtype or 1 in (c.cache_step, c.query_step)
+    heavy = odd_pages or converts or c.windowed or not c.plain
+    default = schedule.decode_tiles(arch, size, c.group, even_kv_heads, heavy)
+    key = f"{launch_prefill.problem_key(c)} -decode -kv_heads_per_wave {default.heads}"
+    tiles = tuned.tuned(key, arch, default)
+    merge = _merge(arch, c.dtype, c.value_size, c.query_step, not c.page_size, c.lse)
+    return Programs(tiles, _segments(arch, c, tiles), merge)
+
+
+def sequences(call: Call) -> int:
+    return call.tensors["seqused_k" if call.config.page_size else "q"].shape[0]
+
+
+def launch(call: Call, queries: int, mixed: bool = False) -> None:
+    """Attend for sequences of up to `queries` queries. Unless `mixed`, any others run unsplit."""
+    config, tensors = call.config, call.tensors
+    tiles, segments, merge = programs(call)
+    device, heads, count = tensors["q"].device, tensors["q"].shape[1], sequences(call)
+    units = _compute_units(call.arch, device)
+    slots, workgroups, most = schedule.split(
+        tiles, units, heads // config.group, count, _longest(call, tiles)
+    )
+    # PyTorch's allocator gives each stream and each graph its own memory, without a wait.
+    shape = queries, heads, slots, config.value_size + TAIL
+    partials = torch.empty(shape, dtype=torch.float32, device=device)
+    records = torch.empty((count, RECORD), dtype=torch.int32, device=device)
+    limit = queries if mixed else _ANY_COUNT
+    if config.page_size and not mixed:
+        workgroups += schedule.spare_turns(tiles, config.group, queries, tensors["q"].shape[0])
+    segments(limit, workgroups, most, *call.arguments, partials, records)
+    if most > 1:
+        whole = schedule.merges_whole_rows(units, count * queries * heads, config.value_size, most)
+        outputs = (tensors["out"], tensors["lse"]) if config.lse else (tensors["out"],)
+        merge(int(whole), partials, records, *outputs)
+
+
+@functools.cache
+def _compute_units(arch: str, device: torch.device) -> int:
+    if device.type != "cuda":
+        return schedule.simulated_compute_units(arch)
+    return int(torch.cuda.get_device_properties(device).multi_processor_count)
+
+
+def _longest(call: Call, tiles: DecodeTiles) -> int:
+    """The most keys that a sequence is likely to read, now or in any replay of this launch."""
+    config, tensors = call.config, call.tensors
+    if config.page_size:
+        longest = tensors["block_table"].shape[1] * config.page_size
+    else:
+        longest = tensors["k"].shape[2]
+    if call.window:
+        longest = min(longest, call.window + MOST_QUERIES + tiles.stride)
+    # The caller's figure is heeded only where it saves the merge.
+    said = call.max_seqlen_k
+    if said is not None and said <= tiles.shortest < longest:
+        if not (tensors["q"].is_cuda and torch.cuda.is_current_stream_capturing()):
+            return said
+    return longest

@@ -1,0 +1,1 @@
+"""The public attention functions. Each checks its arguments and hands a `Call` to dispatch."""

@@ -1,0 +1,102 @@
+"""What `paged_attention` and `attention` share: their options, their outputs and their operator."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from memhammer.kernels._attention.checked_call import Call, checked_call, flag, integer, number
+from memhammer.kernels._attention.dispatch import choose_kernel
+from memhammer.kernels._attention.entry_points import torch_operators
+from memhammer.kernels._attention.scores import modifiers
+
+ScoreFunction = Callable[..., Any]
+Result = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
+
+
+class Request(NamedTuple):
+    """The arguments of `checked_call`. Making one reads no tensor's memory or address."""
+
+    tensors: dict[str, torch.Tensor]
+    scale: float
+    causal: bool
+    window: int
+    softcap: float
+    alibi_sqrt: bool
+    max_seqlen_q: int | None
+    max_seqlen_k: int | None
+    custom: modifiers.Custom
+
+    def checked(self) -> Call:
+        return checked_call(*self)
+
+    def run(self, decode: bool | None) -> Result:
+        out, lse = self.tensors["out"], self.tensors.get("lse")
+        if torch_operators.is_traced(self.tensors["q"]):
+            read = [None if name in ("out", "lse") else t for name, t in self.tensors.items()]
+            names, custom = " ".join(self.tensors), modifiers.spelled(self.custom)
+            torch.ops.memhammer.attention(out, lse, read, names, *self[1:-1], custom, decode)
+        else:
+            choose_kernel.attend(self.checked(), decode)
+        return out if lse is None else (out, lse)
+
+
+def make_request(
+    operands: dict[str, Any],
+    batch: dict[str, Any],
+    tables: dict[str, Any],
+    *,
+    scale: float | None,
+    causal: bool,
+    window: int | None,
+    softcap: float | None,
+    score_mod: ScoreFunction | None,
+    mask_mod: ScoreFunction | None,
+    max_seqlen_q: int | None,
+    return_lse: bool,
+) -> Request:
+    """`operands` are q, k, v and out; `batch` the lengths and the table; `tables` the options'."""
+    q, tensors = operands["q"], operands | batch
+    if return_lse:
+        tensors["lse"] = q.new_empty(q.shape[:-1], dtype=torch.float32)
+    tensors |= tables
+    custom = modifiers.NO_CUSTOM
+    if score_mod is not None or mask_mod is not None:
+        trace = modifiers.trace
+        if torch.compiler.is_compiling():  # Dynamo cannot follow our symbolic values
+            trace = torch.compiler.disable(trace)
+        custom, captured = trace(score_mod, mask_mod)
+        tensors |= {table.name: t for table, t in zip(custom.tables, captured, strict=True)}
+    if window is not None and integer("window", window) < 1:
+        raise ValueError(f"'window' must be at least 1, or None, not {window}")
+    if softcap is not None and number("softcap", softcap) < 0:
+        raise ValueError(f"'softcap' must not be negative, but is {softcap}")
+    return Request(
+        tensors,
+        max(q.shape[-1], 1) ** -0.5 if scale is None else number("scale", scale),
+        flag("causal", causal),
+        int(window or 0),
+        float(softcap or 0),
+        False,
+        None if max_seqlen_q is None else integer("max_seqlen_q", max_seqlen_q),
+        None if batch else operands["k"].shape[2],
+        custom,
+    )
+
+
+def _run(out: Any, lse: Any, read: Sequence[Any], names: str, *options: Any) -> None:
+    *plain, custom, decode = options
+    written = {"out": out, "lse": lse}
+    tensors = {name: written.get(name, t) for name, t in zip(names.split(), read, strict=True)}
+    choose_kernel.attend(checked_call(tensors, *plain, custom=modifiers.parsed(custom)), decode)  # type: ignore[misc]
+
+
+torch_operators.register(
+    "attention",
+    "Tensor(a!) out, Tensor(b!)? lse, Tensor?[] read, str names, float scale, bool causal, "
+    "int window, float softcap, bool alibi_sqrt, SymInt? max_seqlen_q, SymInt? max_seqlen_k, "
+    "str custom, bool? decode",
+    _run,
+)

@@ -1,0 +1,264 @@
+"""What the attention programs share: their parameters, and the meaning of every option."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from tvm import tirx
+from tvm.script import tirx as T
+
+from memhammer.kernels._attention.checked_call import FP8_TYPES, Config, stride_limits
+from memhammer.kernels._attention.scores import modifiers
+from memhammer.kernels._attention.scores.tracing import FUNCTIONS, Term
+
+LOG2_E = math.log2(math.e)
+Expr = Any
+
+_OPERATIONS: dict[str, Callable[..., Expr]] = {
+    **{op: getattr(operator, op) for op in ("add", "sub", "mul", "lt", "le", "gt", "ge")},
+    **{op: getattr(T, op) for op in (*FUNCTIONS, "min", "max", "pow", "floordiv")},
+    **{"truediv": tirx.Div, "mod": T.floormod, "eq": tirx.EQ, "ne": tirx.NE},
+    **{"and": T.bitwise_and, "or": T.bitwise_or, "xor": T.bitwise_xor, "where": T.if_then_else},
+}
+_LOGIC: dict[str, Callable[..., Expr]] = {
+    "and": tirx.And,
+    "or": tirx.Or,
+    "xor": lambda a, b: tirx.NE(T.cast(a, "int32"), T.cast(b, "int32")),
+}
+
+
+def _clamp(index: Expr, last: Expr) -> Expr:
+    return T.max(T.min(index, last), 0)
+
+
+class Operands:
+    """Made at the top of a program, this declares the parameters for `Call.arguments`.
+
+    A `token` counts from its sequence's first query, and a `key` from its first key. `start`,
+    `queries`, `length` and `past` read memory, so keep what they return in scalars.
+    """
+
+    def __init__(self, config: Config) -> None:
+        self.config = c = config
+        self._inputs: dict[str, Expr] = {}
+        self._tables: dict[str, Any] = {}
+        self._assumptions: list[Expr] = []
+        self.sequences, self.heads, self.kv_heads = map(self._size, ("seqs", "heads", "kv_heads"))
+        if c.page_size:
+            self.tokens, self._pages = self._size("tokens"), self._size("pages")
+            rows, slots = (self.tokens, self.heads), (self._pages, c.page_size, self.kv_heads)
+        else:
+            self._queries, self._keys = self._size("queries"), self._size("keys")
+            self.tokens = self.sequences * self._queries
+            rows = (self.sequences, self.heads, self._queries)  # type: ignore[assignment]
+            slots = (self.sequences, self.kv_heads, self._keys)
+        self.Q = self._tensor("q", c.dtype, (*rows, c.size), c.query_step)
+        self.K = self._tensor("k", c.cache_dtype, (*slots, c.size), c.cache_step)
+        self.V = self._tensor("v", c.cache_dtype, (*slots, c.value_size), c.cache_step)
+        for cache in (self.K, self.V) if c.cache_step > 1 else ():
+            for axis, limit in stride_limits(bool(c.page_size)).items():
+                self._assumptions += [cache.ty.strides[axis] >= 0, cache.ty.strides[axis] < limit]
+        self.O = self._tensor("out", c.dtype, (*rows, c.value_size), c.query_step)
+        if c.page_size:
+            self._width = self._size("width")
+            self._starts = self._indices("cu_seqlens_q", self._size("starts"))
+            self._lengths = self._indices("seqused_k", self.sequences)
+            self._table = self._indices("block_table", self._size("table_rows"), self._width)
+        if c.lse:
+            self.LSE = T.arg("lse", T.Buffer(rows, "float32", align=4))
+        for name, dtype, rank in (*c.tables, *c.custom.tables):
+            shape = [self._size(f"{name}_size{axis}") for axis in range(rank)]
+            kind = T.Buffer(shape, dtype, strides=self._strides(name, rank), align=1)
+            self._tables[name] = T.arg(name, kind)
+        for name, dtype in (("scale", "float32"), ("softcap", "float32"), ("window", "int32")):
+            self._inputs[name] = T.arg(name, tirx.Var(name, dtype))
+        for condition in self._assumptions:
+            T.evaluate(T.assume(condition))
+        # The start of a running maximum. It is finite, so that a row without keys gives no NaN.
+        self.lowest = T.float32(-1e30) if c.plain else T.min_value("float32")
+
+    def _size(self, name: str) -> Expr:
+        return self._inputs.setdefault(name, tirx.Var(name, "int32"))
+
+    def _strides(self, name: str, count: int) -> list[Expr]:
+        return [tirx.Var(f"{name}_stride{axis}", "int64") for axis in range(count)]
+
+    def _tensor(self, name: str, dtype: str, shape: Sequence[Expr], step: int) -> Any:
+        strides = self._strides(name, len(shape))
+        if step > 1:
+            strides[-1] = 1
+            self._assumptions += [stride % step == 0 for stride in strides[:-1]]
+        align = step if dtype in FP8_TYPES else 2 * step
+        return T.arg(name, T.Buffer(shape, dtype, strides=strides, align=align))
+
+    def _indices(self, name: str, *shape: Expr) -> Any:
+        strides = [*self._strides(name, len(shape) - 1), 1]
+        return T.arg(name, T.Buffer(shape, "int32", strides=strides, align=4))
+
+    # Where things are. Whatever the lengths and the table hold, every access stays in its tensor.
+
+    def start(self, seq: Expr) -> Expr:
+        """The queries of all earlier sequences; `seq` may be one past the last."""
+        if self.config.page_size:
+            return _clamp(self._starts[seq], self.tokens)
+        return seq * self._queries
+
+    def queries(self, seq: Expr) -> Expr:
+        return self.start(seq + 1) - self.start(seq) if self.config.page_size else self._queries
+
+    def length(self, seq: Expr) -> Expr:
+        """The keys that can be read."""
+        if not self.config.page_size:
+            return self._keys
+        room = self._width * self.config.page_size * T.min(self._pages, 1)
+        return _clamp(self._lengths[seq], room)
+
+    def past(self, seq: Expr) -> Expr:
+        """The position of the first query. It is negative if there are more queries than keys."""
+        if not self.config.page_size:
+            return T.int32(0)
+        return T.max(self._lengths[seq], 0) - self.queries(seq)
+
+    def begin(self, first: Expr) -> Expr:
+        """The first key that a query at position `first` or later sees."""
+        return T.max(first - self._inputs["window"] + 1, 0) if self.config.windowed else T.int32(0)
+
+    def end(self, last: Expr, length: Expr) -> Expr:
+        """One past the last key that a query at position `last` or earlier sees."""
+        if self.config.causal:
+            return T.min(last + 1, length)
+        return T.min(last + self._inputs["window"], length) if self.config.windowed else length
+
+    def row(self, seq: Expr, start: Expr, token: Expr, head: Expr, *d: Expr) -> tuple[Expr, ...]:
+        """Indices into Q and O, or without `d` into LSE."""
+        return (start + token, head, *d) if self.config.page_size else (seq, head, token, *d)
+
+    def _cached(self, cache: Any, seq: Expr, key: Expr, kv: Expr, d: Expr) -> Expr:
+        if not (size := self.config.page_size):
+            return T.cast(cache[seq, kv, key, d], self.config.dtype)
+        # Unsigned, one minimum also catches the -1 of an unused entry.
+        entry, last = self._table[seq, key // size], self._pages - 1
+        page = T.cast(T.min(T.cast(entry, "uint32"), T.cast(last, "uint32")), "int64")
+        return T.cast(cache[page, key % size, kv, d], self.config.dtype)
+
+    def key(self, seq: Expr, key: Expr, kv: Expr, d: Expr) -> Expr:
+        """An element of K in the products' type. Read it only between `begin` and `end`."""
+        element = self._cached(self.K, seq, key, kv, d)
+        if not self._hides_values:
+            return element
+        for offset in range(0, self.config.value_size, self.config.size):
+            value = self._cached(self.V, seq, key, kv, (offset + d) % self.config.value_size)
+            element = T.if_then_else(self._is_finite(value), element, T.cast(math.nan, self.dtype))
+        return element
+
+    def value(self, seq: Expr, key: Expr, kv: Expr, d: Expr) -> Expr:
+        element = self._cached(self.V, seq, key, kv, d)
+        if not self._hides_values:
+            return element
+        return T.if_then_else(self._is_finite(element), element, T.cast(0, self.dtype))
+
+    @property
+    def dtype(self) -> str:
+        return self.config.dtype
+
+    @property
+    def _hides_values(self) -> bool:
+        """A custom mask may hide any slot, and a weight of 0 does not hide a NaN in V.
+
+        So such a NaN moves to K, where it spoils only the scores of the queries that see it.
+        """
+        return bool(self.config.page_size and self.config.custom.mask)
+
+    def _is_finite(self, element: Expr) -> Expr:
+        return T.fabs(T.cast(element, "float32")) < T.float32("inf")
+
+    # The softmax. Scores and their maxima are in a unit that only these methods know.
+
+    def score(
+        self, product: Expr, seq: Expr, head: Expr, token: Expr, key: Expr, past: Expr, end: Expr
+    ) -> Expr:
+        """The score for q . k, with every option applied; -inf if hidden or from `end` on."""
+        c = self.config
+        where = {"sequence": seq, "head": head, "query": past + token, "key": key}
+        inputs = {**self._inputs, **where, "past": past, "end": end, "score": product}
+        if not c.plain:
+            inputs["score"] = product * (self._inputs["scale"] * self._scalar("k_descale"))
+            inputs["score"] = self._evaluate(c.score, inputs)
+        seen = self._evaluate(c.mask, inputs)
+        if c.custom.mask:
+            seen = tirx.And(seen, self._evaluate(c.custom.mask, inputs))
+        score = self._evaluate(c.custom.score or modifiers.SCORE.term, inputs)
+        return T.if_then_else(seen, score, T.float32("-inf"))
+
+    @property
+    def _unit(self) -> Expr:
+        return self._inputs["scale"] * T.float32(LOG2_E) if self.config.plain else T.float32(LOG2_E)
+
+    def raised(self, top: Expr, most: Expr) -> Expr:
+        """The new maximum. It lags by up to a factor of 256, so that most steps rescale nothing."""
+        return T.if_then_else((most - top) * self._unit > 8, most, top)
+
+    def decay(self, score: Expr, top: Expr) -> Expr:
+        """exp(score - top), which is exactly 1 if they are equal."""
+        return T.exp2((score - top) * self._unit)
+
+    def weight(self, score: Expr, top: Expr) -> Expr:
+        """`decay`, in one instruction less where that is safe."""
+        if self.config.plain:
+            return T.exp2(score * self._unit - top * self._unit)
+        return self.decay(score, top)
+
+    def _logit(self, top: Expr) -> Expr:
+        return top * self._inputs["scale"] if self.config.plain else top
+
+    def normalizer(self, top: Expr, total: Expr, head: Expr, sink: Expr = True) -> Expr:
+        """What turns a row's weighted sum into its output. It counts the sink, if `sink`."""
+        whole = total
+        if "sinks" in self._tables:
+            whole = total + T.exp(self._sink(head, sink) - self._logit(top))
+        return T.if_then_else(total > 0, self._scalar("v_descale") / whole, T.float32(0))
+
+    def log_sum_exp(self, top: Expr, total: Expr, head: Expr, sink: Expr = True) -> Expr:
+        keys = self._logit(top) + T.log(total)
+        if "sinks" not in self._tables:
+            return keys
+        sink = self._sink(head, sink)
+        most = T.max(T.max(keys, sink), T.min_value("float32"))
+        return most + T.log(T.exp(keys - most) + T.exp(sink - most))
+
+    def _sink(self, head: Expr, counts: Expr) -> Expr:
+        return T.if_then_else(counts, self._read("sinks", [head], "float32"), T.float32("-inf"))
+
+    def _scalar(self, name: str) -> Expr:
+        if name not in self._tables:
+            return T.float32(1)
+        return self._read(name, [T.int32(0)] * len(self._tables[name].ty.shape), "float32")
+
+    def _read(self, name: str, indices: Sequence[Expr], dtype: str) -> Expr:
+        table = self._tables[name]
+        inside = (_clamp(i, n - 1) for i, n in zip(indices, table.ty.shape, strict=True))
+        return T.cast(table[(*inside,)], dtype)
+
+    def _evaluate(self, term: Term, inputs: Mapping[str, Expr]) -> Expr:
+        @functools.cache
+        def value(term: Term) -> Expr:
+            args = [value(arg) for arg in term.args]
+            match term.op:
+                case "input":
+                    return inputs[term.text]
+                case "const":
+                    number = float(term.text) if term.dtype == "float32" else int(term.text)
+                    return tirx.const(number, term.dtype)
+                case "cast":
+                    return T.cast(args[0], term.dtype)
+                case "read":
+                    return self._read(term.text, args, term.dtype)
+                case op if op in _LOGIC and term.dtype == "bool":
+                    return _LOGIC[op](*args)
+            return _OPERATIONS[term.op](*args)
+
+        return value(term)

@@ -1,0 +1,1 @@
+"""Score and mask modifiers: the built-in options, and the user's Python functions."""

@@ -1,0 +1,1 @@
+"""GEMM, and convolution as an implicit GEMM. One program serves both."""

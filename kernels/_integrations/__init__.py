@@ -1,0 +1,1 @@
+"""The attention kernels behind the interfaces of Transformers, vLLM and torch.distributed."""

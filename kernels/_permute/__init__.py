@@ -1,0 +1,1 @@
+"""Copies that reorder a tensor's dimensions."""

@@ -1,0 +1,1 @@
+"""Find the kernels that a model needs, and compile them into a bundle."""

@@ -1,0 +1,1 @@
+"""Whole schedules, which take a naive program to matrix instructions."""

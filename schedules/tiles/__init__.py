@@ -1,0 +1,1 @@
+"""The shipped kernels' tile sizes, for each family of chips."""
