@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from memhammer import _lazy, _when_tvm_loads
+from memhammer import _lazy, _version, _when_tvm_loads
 from memhammer.errors import CompileError, SimulationError
 from memhammer.specialize import current_arch, jit
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from memhammer.tvm_pipeline import target
     from memhammer.views import View, as_view, interpret_memory
 
-__version__ = "0.1.0"
+__version__ = _version.VERSION
 __all__ = [
     "CompileError",
     "SimulationError",

@@ -18,19 +18,17 @@ from tvm.support import rocm
 from tvm.tirx import compilation_pipeline
 
 from memhammer import backend
+from memhammer._tvm_host import address_as_number, host_params
 from memhammer.backend import linker, tvm_llvm
 from memhammer.compiler import Build, arch_of, compiling, functions_of
 from memhammer.errors import CompileError
-from memhammer.ir.expr import Buffer, Expr, const, var
+from memhammer.ir.expr import Buffer, const
 from memhammer.ir.lowered import symbols_of
-from memhammer.ir.stmt import Function
-from memhammer.ir.write import Writer, call, sequence
+from memhammer.ir.write import Writer, sequence
 
 _LLVM = "memhammer.llvm"
 _NO_DEVICE = ("Unable to detect ROCm", "Cannot get maximum number")
-_ADDRESS = "memhammer.address"
 _KERNEL_LAUNCH = 2
-_LAUNCH_SCALARS = ("int32", "int64", "uint32", "float32", "float64")
 
 
 @contextlib.contextmanager
@@ -67,43 +65,6 @@ def target(arch: str) -> tvm.target.Target:
         return tvm.target.Target(options)
 
 
-def _require(condition: Any, message: str) -> Any:
-    return tirx.AssertStmt(condition, tvm.ir.StringImm("ValueError"), [tvm.ir.StringImm(message)])
-
-
-def _host_params(source: Function, writer: Writer) -> tuple[list[Any], list[Any]]:
-    """The parameters, and statements that bind and check the symbols in their sizes and strides.
-
-    TVM's own binding fails on sizes and strides of different types, so it sees only int64 names.
-    """
-    claims: list[tuple[Expr, Expr, str]] = []
-
-    def named(sizes: tuple[Expr, ...], what: str) -> tuple[Expr, ...]:
-        names = [const(s.value, "int64") if s.is_const else var("size", "int64") for s in sizes]
-        claims.extend((s, n, what) for s, n in zip(sizes, names, strict=True) if not s.is_const)
-        return tuple(names)
-
-    params = []
-    for param in source.params:
-        if isinstance(param, Buffer):
-            shape = named(param.shape, f"a size of '{param.name}'")
-            strides = named(param.strides, f"a stride of '{param.name}'")
-            # TVM would take a declared alignment for granted, and drop our check of it.
-            plain = dataclasses.replace(param, shape=shape, strides=strides, align=1)
-            params.append(writer.buffer(plain))
-        elif param.dtype in _LAUNCH_SCALARS:
-            params.append(writer.expr(param))
-        else:
-            cause = f"TVM's launcher cannot pass '{param.value}', a {param.dtype} scalar"
-            raise CompileError(cause, "make it 32 bits wide, or use memhammer.compile")
-    first = {size: writer.expr(name) for size, name, _ in reversed(claims)}
-    stmts = [tirx.Bind(writer.expr(s), tirx.Cast(s.dtype, first[s])) for s in symbols_of(source)]
-    for size, name, what in claims:
-        equal = tirx.EQ(tirx.Cast("int64", writer.expr(size)), writer.expr(name))
-        stmts.append(_require(equal, f"{what} must equal the {size.dtype} {size}"))
-    return params, stmts
-
-
 def _host_and_device(name: str, func: tirx.PrimFunc) -> Iterator[tuple[str, tirx.PrimFunc]]:
     """A host function that checks and launches, and the declaration of its kernel."""
     where = func.attrs["target"]
@@ -114,19 +75,11 @@ def _host_and_device(name: str, func: tirx.PrimFunc) -> Iterator[tuple[str, tirx
         )
     kernel, writer = build.plan.kernel, Writer()
     source = kernel.function
-    params, checks = _host_params(source, writer)
+    params, checks = host_params(source, build.signature, writer)
     args = [
         p.data if isinstance(old, Buffer) else p
         for p, old in zip(params, source.params, strict=True)
     ]
-    checks += [_require(writer.expr(c), f"the kernel assumes {c}") for c in source.assumptions]
-    for param, pointer in zip(build.signature.params, args, strict=True):
-        if param.align > 1:
-            rest = call("call_extern", "uint64", tvm.ir.StringImm(_ADDRESS), pointer) % param.align
-            aligned = tirx.EQ(rest, tirx.const(0, "uint64"))
-            checks.append(
-                _require(aligned, f"'{param.name}' must be aligned to {param.align} bytes")
-            )
     args += [writer.expr(symbol) for symbol in symbols_of(source)]
     extents = {tag: extent for tag, (_, extent) in kernel.grid.items()}
     extents |= {tag: const(index.extent) for tag, index in build.plan.threads.indices.items()}
@@ -152,12 +105,6 @@ def _host_and_device(name: str, func: tirx.PrimFunc) -> Iterator[tuple[str, tirx
     yield symbol, tirx.PrimFunc(declared, tirx.Evaluate(0), tvm.ir.TupleType([])).with_attr(attrs)
 
 
-def _address_as_number(node: Any) -> Any:
-    """The legalizing passes fail on a reinterpreted pointer, so a call holds its place till now."""
-    marked = len(node.args) == 2 and getattr(node.args[0], "value", None) == _ADDRESS
-    return call("reinterpret", "uint64", node.args[1]) if marked else node
-
-
 def _run(module: tvm.IRModule) -> tvm.IRModule:
     functions = functions_of(module)
     if len({func.attrs.get("global_symbol") for func in functions.values()}) < len(functions):
@@ -169,7 +116,7 @@ def _run(module: tvm.IRModule) -> tvm.IRModule:
     # The host reads no element, but its code generator crashes on buffers of these types.
     result = tirx.transform.BF16StorageLegalize()(tirx.transform.FP8StorageLegalize()(result))
     for name, host in list(result.functions.items()):
-        result[name] = tvm_ffi.structural_map(host, (tvm.ir.Call, _address_as_number))
+        result[name] = tvm_ffi.structural_map(host, (tvm.ir.Call, address_as_number))
     result.update(tvm.IRModule(dict(parts[1::2])))
     return result
 

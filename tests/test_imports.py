@@ -34,7 +34,7 @@ MAY_IMPORT = {
     "report": FRONT | {"arch", "frontend", "plan"},
     "backend": {"_files", "_toolchain", "arch", "ir", "errors", "tvm"},
     "sim": {"arch", "ir", "errors"},
-    "runtime": {"memhammer", "_files", "arch", "errors"},
+    "runtime": {"_files", "_version", "arch", "errors"},
     "views": {"layout", "runtime"},
     "problems": {"layout", "views"},
     # The file of winners lives in the runtime's cache folder, and the benchmarks time candidates.

@@ -131,6 +131,46 @@ def test_the_host_checks_its_arguments(starts, a, message):
         host_launches(module, "scale_rows_kernel", *args)
 
 
+@pytest.mark.parametrize(
+    ("rows", "pitch", "n", "factor", "accepted"),
+    [
+        (3, 72, 4, 1.0, True),
+        (3, 68, 4, 1.0, False),
+        (3, 72, 0, 1.0, False),
+        (3, 72, 5, 1.0, False),
+        (3, 72, 4, -0.5, False),
+        (1, 72, 4, 1.0, True),
+        (70_000, 72, 4, 1.0, False),
+    ],
+)
+def test_the_host_and_our_own_check_agree(assuming, rows, pitch, n, factor, accepted):
+    module, program = assuming
+    a, b = np.ones((rows, pitch), "f4")[:, :64], np.ones((rows, 64), "f4")
+    for check in (program, lambda *args: host_launches(module, "assuming_kernel", *args)):
+        with contextlib.nullcontext() if accepted else pytest.raises(ValueError):
+            with mh.simulate("gfx942", lambda *_: None):
+                check(a, b, n, factor)
+
+
+@pytest.fixture(scope="module")
+def assuming():
+    func = parse(
+        """
+@T.prim_func(s_tir=True)
+def assuming(a: T.handle, b: T.handle, n: T.int32, factor: T.float32):
+    rows, pitch = T.int32(), T.int64()
+    A = T.match_buffer(a, (rows, 64), "float32", strides=(pitch, 1), align=4)
+    B = T.match_buffer(b, (rows, 64), "float32", align=4)
+    T.evaluate(T.assume(pitch % 8 == 0 and factor > 0))
+    T.evaluate(T.assume(n != 0 and 64 % n == 0))
+    for row in T.thread_binding(rows, thread="blockIdx.y"):
+        for i in range(64):
+            B[row, i] = A[row, i // n] * factor
+"""
+    )
+    return build(func), mh.compile(func, "gfx942")
+
+
 def test_the_module_holds_working_bfloat16_code():
     with linked_binaries() as binaries:
         build(parse(SCALE_ROWS.format(dtype="bfloat16")))

@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import memhammer
+from memhammer import _version
 from memhammer._files import write_atomically
 from memhammer.runtime import cache, gpu
 from memhammer.runtime.image import StoredImage, decode, encode
@@ -26,7 +26,7 @@ _LOCK = threading.Lock()
 
 
 def save_bundle(path: Path, images: Mapping[str, StoredImage], tiles: Tiles) -> None:
-    about = {"memhammer": memhammer.__version__, "sources": cache.source_digest(), "tiles": tiles}
+    about = {"memhammer": _version.VERSION, "sources": cache.source_digest(), "tiles": tiles}
     write_atomically(path, encode(about, dict(sorted(images.items()))))
 
 
@@ -53,7 +53,7 @@ def load_bundle(path: str | os.PathLike[str]) -> None:
 
 
 def _check_origin(path: str | os.PathLike[str], about: Mapping[str, Any]) -> None:
-    theirs, ours = str(about.get("memhammer")), memhammer.__version__
+    theirs, ours = str(about.get("memhammer")), _version.VERSION
     if _release(theirs) > _release(ours):
         cause = f"was built by memhammer {theirs}, which is newer than this {ours}: upgrade, or"
     elif not isinstance(about.get("tiles"), dict):

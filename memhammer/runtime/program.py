@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from memhammer.runtime import gpu, tensors
+from memhammer.runtime.full_check import Geometry, geometry_of
 from memhammer.runtime.image import Dim3, Image
 from memhammer.runtime.shortcut import Shortcut, make_shortcut, no_shortcut
-from memhammer.runtime.signature import Geometry, Signature, scalar
+from memhammer.runtime.signature import Signature, scalar
 
 __all__ = ["EXECUTOR", "ON_THE_CPU", "WATCHED", "Executor", "Image", "Program"]
 
@@ -150,6 +151,6 @@ def _bind(
         kind, address = tensors.describe(arg, param.name)
         kinds.append(kind)
         values.append(address)
-    geometry = signature.geometry(tuple(kinds))
+    geometry = geometry_of(signature, tuple(kinds))
     geometry.check_addresses(values)
     return args, kinds, values, geometry

@@ -1,4 +1,4 @@
-"""A signature's checks as one straight-line Python function, for the usual call on a GPU.
+"""A signature's requirements as one straight-line Python function, for the usual call on a GPU.
 
 Interpreting a signature takes hundreds of microseconds, and this takes a few, whatever the shapes.
 It only ever accepts. Whatever it is unsure of goes to the full check, which explains or allows it.
@@ -8,17 +8,18 @@ The text holds numbers and names of our own making, and no string from the signa
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from memhammer.runtime import tensors
+from memhammer.runtime.formulas import OPERATIONS, Fact, Formula
 from memhammer.runtime.gpu import CODES
 from memhammer.runtime.image import Dim3
 from memhammer.runtime.overlap import overlap, overlaps_itself
-from memhammer.runtime.signature import OPERATIONS, Formula, Param, Signature
+from memhammer.runtime.requirements import requirements_of
+from memhammer.runtime.signature import Param, Signature
 
 # The device, the grid and the values to pass. It may also refuse by raising.
 Shortcut = Callable[..., tuple[int, Dim3, tuple[Any, ...]] | None]
@@ -70,28 +71,45 @@ def _listed(items: Iterator[str] | Sequence[str]) -> str:
     return f"({''.join(f'{item}, ' for item in items)})"
 
 
+# An empty tensor goes to the full check, so every tensor here has elements.
+_FACTS = {
+    "size": "n{position}_{dim}",
+    "stride": "s{position}_{dim}",
+    "is_contiguous": "a{position}.is_contiguous()",
+    "has_elements": "True",
+}
+
+
 class _Writer:
     """Argument i is a{i}, with address p{i}, sizes n{i}_{d}, strides s{i}_{d} and extent e{i}."""
 
     def __init__(self, signature: Signature) -> None:
-        self.signature = signature
+        self.signature, self.needs = signature, requirements_of(signature)
         self.params = list(enumerate(signature.params))
-        self.tensors = [(i, p, p.shape) for i, p in self.params if p.shape is not None]
         self.names = {
             p.name: f"a{i}" for i, p in self.params if p.shape is None and "float" not in p.dtype
         }
 
     def lines(self, grid_limits: Dim3) -> Iterator[str]:
-        signature = self.signature
+        signature, needs = self.signature, self.needs
+        first = next(iter(needs.tensors))
         yield f"def shortcut{_listed([f'a{i}' for i, _ in self.params])}:"
-        yield f"device = a{self.tensors[0][0]}.get_device()"
-        yield _unless(f"a{self.tensors[0][0]}.is_cuda")
+        yield f"device = a{first}.get_device()"
+        yield _unless(f"a{first}.is_cuda")
         for i, param in self.params:
             yield from self._scalar(i, param) if param.shape is None else self._tensor(i, param)
-        yield from self._sizes()
-        yield from self._strides()
-        yield from (_unless(self._python(assumption)) for assumption in signature.assumptions)
-        yield from self._overlaps()
+        for number, (name, source) in enumerate(needs.sources.items()):
+            self.names[name] = self._python(source.value(keep_idle=False))
+            if not self.names[name].isidentifier():
+                yield f"v{number} = {self.names[name]}"
+                self.names[name] = f"v{number}"
+        yield from (_unless(self._python(condition.holds)) for condition in needs.conditions)
+        for i in needs.written:
+            if needs.tensors[i].strides:
+                yield _unless(f"a{i}.is_contiguous() or not repeats(a{i}.shape, a{i}.stride())")
+        for i, j in needs.disjoint:
+            yield f"if -e{j} < p{j} - p{i} < e{i} and share(a{i}, a{j}): return None"
+        # Of `needs.limits`, the device's own grid is stricter, and packing checks the ranges.
         for axis, extent, most in zip("xyz", signature.grid, grid_limits, strict=True):
             yield f"{axis} = {self._python(extent)}"
             yield _unless(f"0 < {axis} <= {most:d}")
@@ -102,9 +120,15 @@ class _Writer:
     def _python(self, formula: Formula) -> str:
         if isinstance(formula, str):
             return self.names[formula]
+        if isinstance(formula, Fact):
+            return _FACTS[formula.kind].format(**formula._asdict())
         if not isinstance(formula, list):
             return repr(formula + 0)
         sign, parts = OPERATIONS[formula[0]][0], [self._python(part) for part in formula[1:]]
+        if formula[0] == "select":
+            return "({1} if {0} else {2})".format(*parts)
+        if formula[0] == "not":
+            return f"(not {parts[0]})"
         if sign and formula[0] not in ("div", "mod"):  # those two round as C does
             return f"({f' {sign} '.join(parts)})"
         return f"_{formula[0]}({', '.join(parts)})"
@@ -124,7 +148,7 @@ class _Writer:
         size, dims = tensors.item_size(param.dtype), range(len(param.shape or ()))
         yield _unless(f"type(a{i}) in classes and a{i}.dtype is dtypes[{i}]")
         yield f"p{i} = a{i}.data_ptr()"
-        yield _unless(f"p{i} and not p{i} % {max(param.align, size):d}")
+        yield _unless(f"p{i} and not p{i} % {self.needs.alignments[i]:d}")
         yield _unless(f"a{i}.get_device() == device")
         if "float" in param.dtype:
             yield _unless(f"not a{i}.is_neg()")
@@ -134,42 +158,5 @@ class _Writer:
             yield f"{_listed([f's{i}_{d}' for d in dims])} = a{i}.stride()"
             span = "".join(f" + (n{i}_{d} - 1) * s{i}_{d}" for d in dims)
             yield f"e{i} = {size} * (1{span})"
-            if param.written:
-                yield _unless(f"a{i}.is_contiguous() or not repeats(a{i}.shape, a{i}.stride())")
         else:
-            yield _unless(f"a{i}.is_contiguous()")
             yield f"e{i} = {size}{''.join(f' * n{i}_{d}' for d in dims)}"
-
-    def _sizes(self) -> Iterator[str]:
-        """A name stands for the first size that it is given for. Later ones must agree."""
-        sizes = [(f"n{i}_{d}", f) for i, _, shape in self.tensors for d, f in enumerate(shape)]
-        for size, formula in sizes:
-            if isinstance(formula, str):
-                self.names.setdefault(formula, size)
-        yield from self._free_strides()
-        for size, formula in sizes:
-            if self._python(formula) != size:
-                yield _unless(f"{size} == {self._python(formula)}")
-
-    def _each_stride(self) -> Iterator[tuple[str, Formula]]:
-        return ((f"{i}_{d}", f) for i, p, _ in self.tensors for d, f in enumerate(p.strides))
-
-    def _free_strides(self) -> Iterator[str]:
-        """A name stands for the first of its strides that has an effect, or else for 0."""
-        places: dict[str, list[str]] = {}
-        for place, formula in self._each_stride():
-            if isinstance(formula, str) and formula not in self.names:
-                places.setdefault(formula, []).append(place)
-        for name, found in places.items():
-            self.names[name] = f"v{found[0]}"
-            yield f"v{found[0]} = {''.join(f's{at} if n{at} > 1 else ' for at in found)}0"
-
-    def _strides(self) -> Iterator[str]:
-        for place, formula in self._each_stride():
-            if self._python(formula) != f"v{place}":
-                yield _unless(f"s{place} == {self._python(formula)} or n{place} == 1")
-
-    def _overlaps(self) -> Iterator[str]:
-        for (i, a, _), (j, b, _) in itertools.combinations(self.tensors, 2):
-            if a.written or b.written:
-                yield f"if -e{j} < p{j} - p{i} < e{i} and share(a{i}, a{j}): return None"

@@ -15,6 +15,7 @@ from memhammer.deploy.models import Model, make_models
 from memhammer.deploy.recording import recording, serve_paged, serve_sharded, serve_transformers
 from memhammer.kernels._integrations.huggingface import attend_for_transformers
 from memhammer.runtime import bundle, image
+from memhammer.runtime.full_check import geometry_of
 from memhammer.runtime.tensors import CPU, TensorType
 from tests.support import emulator
 
@@ -174,7 +175,7 @@ def test_a_bundle_for_another_chip_or_a_newer_release_is_refused(built, rocm, mo
     with mh.simulate("gfx1201"), pytest.raises(ValueError, match="gfx942, but the GPU is gfx1201"):
         mh.load_bundle(built)
     with monkeypatch.context() as patch, pytest.raises(ValueError, match="which is newer than"):
-        patch.setattr(mh, "__version__", "0.0.9")
+        patch.setattr("memhammer._version.VERSION", "0.0.9")
         mh.load_bundle(built)
     with pytest.raises(ValueError, match=r"which tile sizes .* run `memhammer precompile` again"):
         mh.load_bundle(FORMAT_1)
@@ -190,7 +191,7 @@ def test_format_1_stays_readable_and_is_what_is_written():
     assert (stored.name, stored.arch, stored.block) == ("scale", "gfx942", (64, 1, 1))
     assert (stored.binary, stored.assembly, stored.dynamic_lds) == (b"binary", "assembly", 0)
     matrix = TensorType("float32", (3, 64), (72, 1), CPU)
-    geometry = stored.signature.geometry((matrix, None, matrix, 2))
+    geometry = geometry_of(stored.signature, (matrix, None, matrix, 2))
     assert (geometry.grid, geometry.symbols) == ((2, 1, 1), (3, 72, 72))
     assert image.encode(about, images) == FORMAT_1.read_bytes()
 

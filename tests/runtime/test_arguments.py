@@ -7,8 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import memhammer as mh
+from memhammer.runtime.formulas import evaluate
+from memhammer.runtime.full_check import geometry_of
 from memhammer.runtime.overlap import overlap, overlaps_itself
-from memhammer.runtime.signature import Param, Signature, evaluate, scalar
+from memhammer.runtime.signature import Param, Signature, scalar
 from memhammer.runtime.tensors import CPU, TensorType
 from tests.runtime.programs import scale
 
@@ -106,7 +108,7 @@ def test_strides_that_no_index_multiplies_do_not_matter(run):
     run(np.empty((0, 64), "f4"), 1.0, torch.empty(0, 64), 0)
     matrix = Param("X", "float32", ("n", 4), ("s", 1))
     pitched = Signature((matrix,), (Param("s", "int64"),), (["le", 4, "s"],), (1, 1, 1))
-    assert pitched.geometry((TensorType("float32", (1, 4), (4, 1), CPU),)).symbols == (4,)
+    assert geometry_of(pitched, (TensorType("float32", (1, 4), (4, 1), CPU),)).symbols == (4,)
 
 
 def test_a_cpu_tensor_outside_a_simulation_points_at_simulate():
@@ -117,9 +119,9 @@ def test_a_cpu_tensor_outside_a_simulation_points_at_simulate():
 def test_a_size_must_fit_its_variable_and_the_grid_its_limit():
     size, kind = Param("n", "int32"), TensorType("int8", (1 << 31,), (1,), CPU)
     with pytest.raises(ValueError, match=r"'n' \(from 'X'\) is 2147483648"):
-        Signature((Param("X", "int8", ("n",)),), (size,), (), (1, 1, 1)).geometry((kind,))
+        geometry_of(Signature((Param("X", "int8", ("n",)),), (size,), (), (1, 1, 1)), (kind,))
     with pytest.raises(ValueError, match=r"need a grid of \(1, 65536, 1\)"):
-        Signature((size,), (), (), (1, "n", 1)).geometry((65536,))
+        geometry_of(Signature((size,), (), (), (1, "n", 1)), (65536,))
 
 
 @pytest.mark.parametrize(
