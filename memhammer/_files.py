@@ -1,4 +1,4 @@
-"""Write files safely: whole or not at all, and where there is room."""
+"""Read the text that people save, and write files safely: whole or not at all."""
 
 from __future__ import annotations
 
@@ -11,6 +11,16 @@ import uuid
 from pathlib import Path
 
 _ROOM, _MEMORY = 1 << 26, "/dev/shm"
+
+_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+
+
+def decode_text(data: bytes) -> str | None:
+    """None for a binary file. Other Windows code pages differ only in what comments would hold."""
+    import chardet
+
+    encoding = chardet.detect(data, include_encodings=_ENCODINGS)["encoding"]
+    return data.decode(encoding, "replace") if encoding else None
 
 
 def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:

@@ -36,7 +36,7 @@ MAY_IMPORT = {
     "sim": {"arch", "ir", "errors"},
     "runtime": {"_files", "_version", "arch", "errors"},
     "views": {"layout", "runtime"},
-    "problems": {"layout", "views"},
+    "problems": {"_files", "layout", "views"},
     # The file of winners lives in the runtime's cache folder, and the benchmarks time candidates.
     "tuning": USERS | {"runtime", "benchmarks"},
     "deploy": USERS | {"runtime", "benchmarks", "errors", "specialize"},

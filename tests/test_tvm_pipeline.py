@@ -147,9 +147,9 @@ def test_the_host_and_our_own_check_agree(assuming, rows, pitch, n, factor, acce
     module, program = assuming
     a, b = np.ones((rows, pitch), "f4")[:, :64], np.ones((rows, 64), "f4")
     for check in (program, lambda *args: host_launches(module, "assuming_kernel", *args)):
-        with contextlib.nullcontext() if accepted else pytest.raises(ValueError):
-            with mh.simulate("gfx942", lambda *_: None):
-                check(a, b, n, factor)
+        outcome = contextlib.nullcontext() if accepted else pytest.raises(ValueError)
+        with outcome, mh.simulate("gfx942", lambda *_: None):
+            check(a, b, n, factor)
 
 
 @pytest.fixture(scope="module")

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import argparse
-import codecs
 import contextlib
-import importlib.util
 import linecache
 import re
 import sys
@@ -14,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from memhammer._files import write_atomically
+from memhammer._files import decode_text, write_atomically
 
 if TYPE_CHECKING:
     from memhammer.compiler import Build
@@ -64,13 +62,10 @@ def save(args: argparse.Namespace, path: Path, data: bytes) -> None:
 
 
 def _read(path: Path) -> str:
-    data = path.read_bytes()
-    try:
-        if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            return data.decode("utf-16").replace("\r\n", "\n")
-        return importlib.util.decode_source(data)
-    except (SyntaxError, UnicodeError) as error:
-        raise ValueError(f"{path} is not Python source text: {error}") from None
+    text = decode_text(path.read_bytes())
+    if text is None or "\0" in text:
+        raise ValueError(f"{path} is not Python source text")
+    return re.sub(r"\r\n?", "\n", text)
 
 
 def _execute(path: Path, text: str) -> dict[str, Any]:

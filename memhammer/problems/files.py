@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import os
 import re
 import sys
@@ -10,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from memhammer._files import decode_text
 from memhammer.problems.flags import cleaned
 from memhammer.problems.keys import parse
 from memhammer.problems.kinds import Problem
@@ -26,12 +26,12 @@ class Entry(NamedTuple):
 def read_problems(source: str | os.PathLike[str]) -> Iterator[Entry]:
     """From a key, a file of keys, or "-" for standard input. A bad line stops no other."""
     if source == "-":
-        name, text = "standard input", _decoded(sys.stdin.buffer.read())
+        name, text = "standard input", decode_text(sys.stdin.buffer.read())
     elif isinstance(source, str) and _is_key(source):
         name, text = "key", source
     else:
-        name, text = str(source), _decoded(Path(source).read_bytes())
-    if "\0" in text:
+        name, text = str(source), decode_text(Path(source).read_bytes())
+    if text is None or "\0" in text:
         yield Entry(name, None, "it is not a text file")
         return
     lines = [(n, line) for n, line in enumerate(re.split(r"\r*\n|\r", text), 1) if cleaned(line)]
@@ -50,19 +50,3 @@ def read_problems(source: str | os.PathLike[str]) -> Iterator[Entry]:
 def _is_key(text: str) -> bool:
     has_flag = re.search(r"(^|\s)--?[A-Za-z]", cleaned(text))
     return not text.strip() or (bool(has_flag) and not os.path.exists(text))
-
-
-def _decoded(data: bytes) -> str:
-    """Keys are ASCII, so a comment in an unknown code page need not be understood."""
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif data.count(0) > len(data) // 4:
-        encoding = "utf-16-be" if data[::2].count(0) > data[1::2].count(0) else "utf-16-le"
-    else:
-        try:
-            return data.decode()
-        except UnicodeDecodeError:
-            encoding = "cp1252"
-    return data.decode(encoding, "replace").removeprefix("ï»¿")
