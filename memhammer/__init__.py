@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from memhammer import _lazy, _when_tvm_loads
-from memhammer.errors import CompileError, SimulationError
+from memhammer.errors import CompileError, CompileWarning, SimulationError
 from memhammer.specialize import current_arch, jit
 
 if TYPE_CHECKING:
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "CompileError",
+    "CompileWarning",
     "SimulationError",
     "View",
     "as_view",

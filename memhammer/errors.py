@@ -1,10 +1,10 @@
-"""The two exceptions of our own. Bad arguments raise ValueError or TypeError."""
+"""The exceptions and the warning of our own. Bad arguments raise ValueError or TypeError."""
 
 from __future__ import annotations
 
 
-class CompileError(Exception):
-    """A program that cannot be compiled: where, why, and what to do about it."""
+class _Diagnostic(Exception):
+    """What the compiler says about a program: where, why, and what to do about it."""
 
     def __init__(
         self,
@@ -16,12 +16,21 @@ class CompileError(Exception):
         source: str = "",
     ) -> None:
         self.cause, self.fix, self.block, self.buffer = cause, fix, block, buffer
+        self.source = source
         named = (("block", block), ("buffer", buffer))
         place = ", ".join(f"{kind} '{name}'" for kind, name in named if name)
         text = f"{place}: {cause}" if place else cause
         if fix:
             text += f". {fix[0].upper()}{fix[1:]}"
         super().__init__(f"{text}\n{source}" if source else text)
+
+
+class CompileError(_Diagnostic):
+    """A program that cannot be compiled."""
+
+
+class CompileWarning(_Diagnostic, UserWarning):
+    """A program that compiles, but to something many times slower or other than it seems to say."""
 
 
 class SimulationError(Exception):
