@@ -10,13 +10,19 @@ APT := $(if $(filter 0,$(shell id -u)),,sudo) env DEBIAN_FRONTEND=noninteractive
 FIND_LINKER := $(VENV)/bin/python -c \
 	'from memhammer.backend.linker import find_linker; find_linker()'
 
-.PHONY: demo test lint setup
+.PHONY: demo test test-machine-code lint setup
 
 demo: setup
 	$(RUN) memhammer demo
 
 test: setup
 	$(RUN) pytest -n $(JOBS) --dist worksteal $(ARGS)
+
+test-machine-code: setup
+	@test -f "$(TINYGRAD_SRC)/test/mockgpu/amd/emu.py" || { \
+		echo "TINYGRAD_SRC must name a checkout of tinygrad at commit a9069c17"; exit 1; }
+	@command -v clang >/dev/null || { echo "the emulator needs clang on PATH"; exit 1; }
+	TINYGRAD_SRC="$(TINYGRAD_SRC)" $(RUN) pytest -n $(JOBS) --dist worksteal -m machine_code $(ARGS)
 
 lint: $(VENV)/.installed
 	$(RUN) ruff check .

@@ -1,3 +1,4 @@
+import inspect
 import os
 import tempfile
 
@@ -15,6 +16,15 @@ settings.load_profile("seeded")
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a GPU, and is skipped without one")
+    config.addinivalue_line("markers", "machine_code: runs AMD code in the emulator")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A test that calls `emulator()` itself needs no marker of its own."""
+    for item in items:
+        if "emulator" in inspect.unwrap(item.function).__code__.co_names:
+            item.add_marker("machine_code")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,10 +1,7 @@
 """What tests of several rooms share."""
 
-import functools
-import importlib.util
 import os
 import re
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -15,31 +12,23 @@ from memhammer.runtime.program import Program
 
 # One chip each with 64 lanes, with 32, and from NVIDIA.
 ARCHS = ("gfx942", "gfx1151", "sm_90a")
-REFERENCES = Path(os.environ.get("MEMHAMMER_REFERENCES", Path(__file__).parents[2] / "shared"))
 
 
-def reference_file(name):
-    """A file of outside reference material. The test is skipped where that is absent."""
-    if not (REFERENCES / name).exists():
-        pytest.skip(f"the reference file {name} is not in MEMHAMMER_REFERENCES")
-    return REFERENCES / name
-
-
-@functools.cache
-def reference_module(name):
-    spec = importlib.util.spec_from_file_location(
-        f"reference_{Path(name).stem}", reference_file(name)
-    )
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+def outside_file(name, what):
+    """A file that is not ours to ship, from the folder MEMHAMMER_REFERENCES. Skips without it."""
+    folder = os.environ.get("MEMHAMMER_REFERENCES")
+    if not folder or not Path(folder, name).exists():
+        pytest.skip(f"needs {what}, as {name} in the folder MEMHAMMER_REFERENCES")
+    return Path(folder, name)
 
 
 def emulator():
     """A launcher that runs AMD machine code, instruction by instruction."""
-    if "TINYGRAD_SRC" not in os.environ:
-        pytest.skip("the emulator needs TINYGRAD_SRC")
-    return reference_module("tools/run_hsaco.py").run_hsaco
+    if not os.environ.get("TINYGRAD_SRC"):
+        pytest.skip("the emulator needs TINYGRAD_SRC: see `make test-machine-code` in the README")
+    from tests.emulator import run_hsaco
+
+    return run_hsaco
 
 
 def parse(text, **names):

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from memhammer.arch import ARCHITECTURES, lookup
-from tests.support import reference_file
+from tests.support import outside_file
 
 ROLES = {"A": "mk", "B": "kn", "D": "mn"}
 
@@ -24,7 +24,8 @@ def table(instruction, matrix):
 @pytest.mark.parametrize("arch", ["gfx90a", "gfx942", "gfx1100", "gfx1201"])
 def test_layouts_match_the_calculator(arch):
     chip = lookup(arch)
-    known = json.loads(reference_file("matrix_layouts.json").read_text())["archs"][chip.family]
+    layouts = outside_file("matrix_layouts.json", "tables from AMD's matrix instruction calculator")
+    known = json.loads(layouts.read_text())["archs"][chip.family]
     for instruction in chip.matrix:
         shape = [instruction.size(role) for role in "mnk"]
         entries = [

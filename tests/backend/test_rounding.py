@@ -6,6 +6,8 @@ import pytest
 
 from tests.support import emulator, parse, simulated
 
+pytestmark = pytest.mark.machine_code
+
 CONVERT = """
 @T.prim_func(s_tir=True)
 def convert(A: T.Buffer((1024,), "{source}"), B: T.Buffer((1024,), "{target}")):
@@ -23,7 +25,7 @@ def converted(values, target, arch, value="A[i]"):
     return args[1].astype("float32")
 
 
-@pytest.mark.parametrize("arch", ["gfx942", "gfx1151"])
+@pytest.mark.parametrize("arch", ["gfx942", "gfx950", "gfx1151"])
 def test_bfloat16_rounds_to_nearest_even_and_keeps_every_nan(arch):
     bits = np.random.default_rng(0).integers(0, 1 << 32, 1024, np.uint32)
     bits[:256] = bits[:256] & 0xFFFF0000 | 0x8000  # ties

@@ -13,14 +13,14 @@ from memhammer.benchmarks.results import OURS, Result, Run, Score
 from memhammer.benchmarks.trials import Trial, matching
 from memhammer.benchmarks.workers import WorkerError, Workers
 from memhammer.benchmarks.workloads import Attention, Convolution, Gemm, Permute
-from tests.support import reference_file
+from tests.support import outside_file
 
 SHIPPED = workloads.load()
 
 
 def test_the_shipped_workloads_are_the_reference_ones():
     assert [w for w in SHIPPED if w.group != "conv"] == workloads.load(
-        reference_file("workloads.json")
+        outside_file("workloads.json", "a second copy of the named workloads")
     )
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -12,7 +13,7 @@ import memhammer as mh
 from memhammer.arch import AMD_FAMILIES, lookup
 from tests.compiler.test_copies import PRODUCT
 from tests.compiler.tiles import Lowered, data, program
-from tests.support import ARCHS, parse, reference_file, simulated
+from tests.support import ARCHS, parse, simulated
 
 USUAL = "2, 64, 16, 4, 16, 32"  # heads, head size, page size, waves, rows, keys
 
@@ -21,7 +22,7 @@ USUAL = "2, 64, 16, 4, 16, 32"  # heads, head size, page size, waves, rows, keys
 def attention(tmp_path_factory):
     @functools.cache
     def load(sizes, dtype):
-        text = reference_file("cases/tile_attention.py").read_text()
+        text = Path(__file__).with_name("tile_attention.py").read_text()
         pages = 100 // int(sizes.split(",")[2]) + 3
         text = (
             text.replace(USUAL, sizes).replace("100, 9", f"100, {pages}").replace("float16", dtype)

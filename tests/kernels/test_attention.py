@@ -11,7 +11,8 @@ import memhammer as mh
 from memhammer import kernels
 from memhammer.arch import AMD_FAMILIES
 from tests.kernels.batches import TOLERANCE, Batch, random_batch
-from tests.support import ARCHS, emulator, reference_module
+from tests.kernels.edge_cases import CASES
+from tests.support import ARCHS, emulator
 
 # Set this to run every case on every executor, and many more random batches.
 THOROUGH = bool(os.environ.get("MEMHAMMER_THOROUGH"))
@@ -36,7 +37,7 @@ def check(batch, arch="gfx942", launcher=None):
 )
 def test_reference_cases(arch, emulated):
     """Unless thorough, the two wave sizes take turns."""
-    cases = list(reference_module("cases/paged_attention.py").CASES.items())
+    cases = list(CASES.items())
     for name, case in cases if THOROUGH else cases[ARCHS.index(arch) :: 2]:
         arguments, want = case.build()
         run(arguments, arch, emulator() if emulated else None)

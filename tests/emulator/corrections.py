@@ -1,0 +1,124 @@
+"""Where tinygrad's emulator differs from AMD's ISA manuals, and what runs there instead."""
+
+import contextlib
+import ctypes
+import functools
+import importlib
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from tests.emulator.lanes import dpp_step, step_by_name
+from tests.emulator.matrix import flushed, matrix_step
+from tests.emulator.wave import Step, Wave, bits
+
+# Of the float32 instructions, only these flush subnormals whatever the kernel's mode.
+_FLUSHING = tuple(f"v_{s}{f}_f32" for s in ("", "s_") for f in ("exp", "log", "rcp", "rsq", "sqrt"))
+
+
+@functools.cache
+def tinygrad_emulator() -> ModuleType:
+    root = os.environ.get("TINYGRAD_SRC")
+    if not root or not Path(root, "test/mockgpu/amd/emu.py").is_file():
+        raise RuntimeError("set TINYGRAD_SRC to a tinygrad checkout with test/mockgpu/amd/emu.py")
+    sys.path.insert(0, root)  # first, so that its `test` package hides the standard library's
+    emu = importlib.import_module("test.mockgpu.amd.emu")
+    _mend_pseudocode(importlib.import_module("test.mockgpu.amd.pcode"))
+    # It would flush subnormals in every instruction.
+    emu.flushing, emu._MXCSRContext = emu._MXCSRContext, contextlib.nullcontext
+    return emu
+
+
+def _mend_pseudocode(pcode: ModuleType) -> None:
+    """The emulator compiles the manuals' pseudocode, and misreads a few of its words."""
+    dtypes, field_of, to_bf16 = pcode.dtypes, pcode.Parser._handle_dot, pcode._f32_to_bf16
+
+    def field(parser: Any, base: Any, name: str) -> Any:
+        if name not in ("i24", "u24"):
+            return field_of(parser, base, name)
+        low = field_of(parser, base, "u32") & 0xFFFFFF
+        return low if name == "u24" else (low.cast(dtypes.int) ^ 0x800000) - 0x800000
+
+    def bf16_keeping_nan(value: Any) -> Any:
+        word, rounded = value.bitcast(dtypes.uint32), to_bf16(value)
+        return ((word & 0x7FFFFFFF) > 0x7F800000).where(rounded.const_like(0x7FFF), rounded)
+
+    def fused(*args: Any) -> Any:
+        """Whether the host's compiler fuses `a * b + c` depends on the host."""
+        narrow = all(arg.dtype == dtypes.float32 for arg in args)
+        a, b, c = (arg.cast(dtypes.float64) if narrow else arg for arg in args)
+        return (a * b + c).cast(dtypes.float32) if narrow else a * b + c
+
+    pcode.Parser._handle_dot = field
+    pcode._FUNCS.update(f32_to_bf16=bf16_keeping_nan, fma=fused)
+
+
+def corrected(pc: int, target: str, mnemonic: str, step: Step) -> Step:
+    """The emulator's own `step` for the instruction at `pc`, within what it needs to be right."""
+    word = int.from_bytes(ctypes.string_at(pc, 8), "little")
+
+    def flushing(wave: Wave) -> None:
+        with tinygrad_emulator().flushing():
+            step(wave)
+
+    def with_safe_idle_lanes(wave: Wave) -> None:
+        """It follows the LDS addresses of inactive lanes too, which may hold anything."""
+        active, addresses = wave.active(), wave.vgpr[bits(word, 32, 8)]
+        idle = addresses[~active]
+        if not active.any():
+            wave.pc[0] += 8
+            return
+        addresses[~active] = addresses[active][0]
+        step(wave)
+        addresses[~active] = idle
+
+    def dot2_of_flushed(wave: Wave) -> None:
+        short = mnemonic.startswith("v_dot2c") and not bits(word, 31, 1)
+        sources = (bits(word, 0, 9), 256 + bits(word, 9, 8))
+        sources = sources if short else (bits(word, 32, 9), bits(word, 41, 9))
+        places = [wave.vgpr[s - 256] if s >= 256 else wave.sgpr[s : s + 1] for s in sources]
+        saved = [place.copy() for place in places]
+        for place in places:
+            place.view(np.float16)[:] = flushed(place.view(np.float16))
+        step(wave)
+        result = 256 + (bits(word, 17, 8) if short else bits(word, 0, 8))
+        for source, place, old in zip(sources, places, saved, strict=True):
+            np.copyto(place, old, where=~wave.active() if source == result else True)
+
+    if mnemonic.startswith(_FLUSHING):
+        return flushing
+    if mnemonic.startswith(("ds_read", "ds_write", "ds_load", "ds_store")):
+        return with_safe_idle_lanes
+    return dot2_of_flushed if target == "gfx90a" and mnemonic.startswith("v_dot2") else step
+
+
+def mnemonic_of(inst: Any) -> str:
+    return (inst.opx if hasattr(inst, "opx") else inst.op).name.lower()  # VOPD counts once
+
+
+def replacement(
+    pc: int, target: str, family: str, emulated: Callable[[int], tuple[str, Step]]
+) -> tuple[str, Step, int] | None:
+    """Our own (mnemonic, step, length in bytes) for the instruction at `pc`, if it needs one."""
+    raw = ctypes.string_at(pc, 16)
+    word, cdna = int.from_bytes(raw, "little"), family == "cdna"
+    packed = bits(word, 23, 9) == (0x1A7 if cdna else 0x198)
+    opcode = bits(word, 16, 7)
+    if packed and opcode >= (0x34 if cdna else 0x40) and opcode not in (0x58, 0x59):  # AGPR moves
+        return *matrix_step(word, target, 64 if cdna else 32), 8
+    short, long = not bits(word, 31, 1), not cdna and (packed or bits(word, 26, 6) == 0x35)
+    src0 = bits(word, 0 if short else 32, 9) if short or long else None
+    if src0 == 250:
+        return *dpp_step(word, 8 if short else 12, emulated), 8 if short else 12
+    if src0 in (233, 234):
+        raise NotImplementedError("DPP8")
+    if family == "rdna3" and bits(word, 16, 16) == 0xE0AC:
+        return "buffer_gl0_inv", lambda wave: None, 8
+    inst = tinygrad_emulator().decode_inst(raw, family)
+    step = step_by_name(word, mnemonic_of(inst))
+    return (mnemonic_of(inst), step, inst.size()) if step else None
