@@ -9,8 +9,9 @@ import memhammer as mh
 from memhammer.ir import sample
 from memhammer.ir.rewrite import substitute
 from memhammer.ir.stmt import Let
+from tests.compiler.copy_cases import CASES
 from tests.compiler.tiles import Lowered, check, data, ints, program
-from tests.support import ARCHS, in_order, reference_module, simulated
+from tests.support import ARCHS, in_order, simulated
 
 each_arch = pytest.mark.parametrize("arch", ARCHS)
 SQUARES = {"A": data(64, 64), "B": np.zeros((64, 64), "float16")}
@@ -248,7 +249,7 @@ def test_offsets_beyond_32_bits_and_assumptions_checked_at_launch(arch):
 
 @each_arch
 def test_reference_copies(arch):
-    for name, case in reference_module("cases/copies.py").CASES.items():
+    for name, case in CASES.items():
         got, _ = simulated(case.func(), arch, *case.args())
         np.testing.assert_array_equal(got[-1], in_order(case.func(), *case.args())[-1], name)
 

@@ -11,8 +11,8 @@ import torch
 from memhammer import kernels
 from memhammer.benchmarks import vllm_peer
 from tests.kernels.batches import OPERANDS, TOLERANCE, Batch, random_batch, random_lengths
+from tests.kernels.edge_cases import CASES
 from tests.kernels.test_attention_interfaces import check_operators, every_entry_point
-from tests.support import reference_module
 
 pytestmark = pytest.mark.gpu
 
@@ -41,7 +41,7 @@ def on_gpu(value):
 
 @pytest.mark.parametrize("part", range(4))
 def test_reference_cases(part):
-    for name, case in list(reference_module("cases/paged_attention.py").CASES.items())[part::4]:
+    for name, case in list(CASES.items())[part::4]:
         arguments, want = case.build()
         for decode in (False, None):
             moved = {name: on_gpu(value) for name, value in arguments.items()}

@@ -13,8 +13,9 @@ from memhammer.backend import tvm_llvm
 from memhammer.layout import Layout, Swizzle
 from memhammer.plan import make_plan
 from memhammer.report.resources import read_resources
+from tests.compiler import tile_attention
 from tests.samples import SCALE_ROWS, copy_func
-from tests.support import ARCHS, parse, reference_module, simulated
+from tests.support import ARCHS, parse, simulated
 
 
 def report(arch="gfx942", **changes):
@@ -77,7 +78,7 @@ def test_conflicts_are_those_that_the_simulator_counts(arch, monkeypatch):
 
 
 def test_attention_accounts_for_every_auto_copy_block():
-    func = reference_module("cases/tile_attention.py").attention
+    func = tile_attention.attention
     found = mh.compile(func, "gfx1201").report
     for block in ("load_q", "load_k", "k_fragment", "p_fragment", "v_fragment", "store_o"):
         assert f"'{block}'" in str(found)
