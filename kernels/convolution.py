@@ -22,8 +22,8 @@ from memhammer.kernels._product import (
     prepare_product,
 )
 from memhammer.layout import Layout
+from memhammer.operators import operator
 from memhammer.problems import ConvProblem
-from memhammer.schedules._repeats import replayed
 
 
 class _Digit(NamedTuple):
@@ -34,7 +34,7 @@ class _Digit(NamedTuple):
     step: int = 1
 
 
-@replayed
+@operator(writes=["out"])
 def conv2d(
     x: Any,
     weight: Any,

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any, NoReturn
-
 import torch
 
 from memhammer.kernels.call import flag, present, require_tensor
 from memhammer.kernels.request import Result, ScoreFunction, make_request
-from memhammer.schedules._repeats import replayed
+from memhammer.operators import operator
 
 
-@replayed
+@operator(environment=["MEMHAMMER_DECODE"])
 def attention(
     query: torch.Tensor,
     key: torch.Tensor,
@@ -57,10 +55,7 @@ def attention(
         max_seqlen_q=query.shape[2],
         return_lse=return_lse,
     )
-    inputs = [t for t in (query, key, value) if t.requires_grad]
-    if not inputs or not torch.is_grad_enabled() or torch.compiler.is_compiling():
-        return request.run(decode)
-    return _InferenceOnly.apply(lambda: request.run(decode), *inputs)  # type: ignore[no-any-return, no-untyped-call]
+    return request.run(decode)
 
 
 def _broadcast(mask: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
@@ -77,15 +72,3 @@ def _output_like(query: torch.Tensor, size: int) -> torch.Tensor:
     if query.stride(1) < query.stride(2):
         return query.new_empty((batch, length, heads, size)).transpose(1, 2)
     return query.new_empty((batch, heads, length, size))
-
-
-class _InferenceOnly(torch.autograd.Function):
-    """Makes `backward` an error, where it would silently miss these gradients."""
-
-    @staticmethod
-    def forward(ctx: Any, run: Any, *inputs: torch.Tensor) -> Any:
-        return run()
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> NoReturn:
-        raise NotImplementedError("memhammer's attention has no backward pass")

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+
 import memhammer as mh
 from memhammer.kernels._launches import Launch, launch
 from memhammer.kernels._product import (
@@ -14,11 +16,49 @@ from memhammer.kernels._product import (
     prepare_product,
 )
 from memhammer.layout import Layout
+from memhammer.operators import operator
 from memhammer.problems import GemmProblem
-from memhammer.schedules._repeats import replayed
+
+_DERIVATIVES = {
+    "relu": lambda gradient, sums: torch.ops.aten.threshold_backward(gradient, sums, 0),
+    "gelu": torch.ops.aten.gelu_backward,
+    "silu": torch.ops.aten.silu_backward,
+}
 
 
-@replayed
+def _backward(
+    gradient: torch.Tensor, a: Any, b: Any, *, bias: Any, epilogue: Epilogue, out: None
+) -> list[torch.Tensor | None]:
+    if callable(epilogue):
+        raise NotImplementedError("gemm has no backward pass for an epilogue that is a function")
+    if epilogue:  # the sums were never stored, so they are computed again
+        sums = gemm(a, b, bias=bias, out=gradient.new_empty(gradient.shape, dtype=torch.float32))
+        gradient = _DERIVATIVES[epilogue](gradient.float(), sums)
+    rounded = gradient.to(getattr(torch, mh.as_view(a).dtype))
+
+    def for_factor(x: Any, left: Any, right: Any) -> torch.Tensor | None:
+        if not getattr(x, "requires_grad", False):
+            return None
+        product = rounded.new_empty((*rounded.shape[:-2], *x.shape[-2:]))
+        summed: torch.Tensor = gemm(left, right, out=product).sum_to_size(x.shape)
+        return summed
+
+    is_learned = getattr(bias, "requires_grad", False)
+    return [
+        for_factor(a, rounded, _transposed(b)),
+        for_factor(b, _transposed(a), rounded),
+        gradient.sum_to_size(bias.shape).to(bias.dtype) if is_learned else None,
+    ]
+
+
+def _transposed(x: Any) -> Any:
+    if isinstance(x, torch.Tensor):
+        return x.mT
+    view = mh.as_view(x)
+    return view.permute(*range(view.ndim - 2), -1, -2)
+
+
+@operator(writes=["out"], backward=_backward)
 def gemm(a: Any, b: Any, *, bias: Any = None, epilogue: Epilogue = None, out: Any = None) -> Any:
     """`epilogue(a @ b + bias)`, summed in float32.
 

@@ -11,6 +11,7 @@ import memhammer as mh
 from memhammer.kernels import library
 from memhammer.kernels.call import HALF_TYPES, require_tensor
 from memhammer.kernels.tracing import dtype_name
+from memhammer.operators import operator
 
 MOST_PARTS = 64
 
@@ -22,6 +23,7 @@ def program(arch: str, dtype: str, size: int, parts: int) -> Any:
     return merge(dtype, size, parts)
 
 
+@operator()
 def merge_attention(
     outs: Sequence[torch.Tensor] | torch.Tensor, lses: Sequence[torch.Tensor] | torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:

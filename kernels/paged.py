@@ -8,10 +8,10 @@ import torch
 
 from memhammer.kernels.call import number, present, require_tensor
 from memhammer.kernels.request import Result, ScoreFunction, make_request
-from memhammer.schedules._repeats import replayed
+from memhammer.operators import operator
 
 
-@replayed
+@operator(writes=["out"], environment=["MEMHAMMER_DECODE"])
 def paged_attention(
     q: torch.Tensor,
     k: torch.Tensor,

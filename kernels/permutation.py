@@ -10,9 +10,9 @@ from typing import Any
 
 import memhammer as mh
 from memhammer.layout import Layout
+from memhammer.operators import operator
 from memhammer.problems import PermuteProblem
 from memhammer.schedules import tuned
-from memhammer.schedules._repeats import replayed
 from memhammer.schedules.permute_tiles import Dim, Recipe, cut
 from memhammer.views import View, as_view, buffers
 
@@ -30,7 +30,11 @@ def _program(arch: str, recipe: Recipe) -> Any:
     return permutation.transpose_unaligned(recipe)
 
 
-@replayed
+def _backward(gradient: Any, x: Any, order: Sequence[int], *, out: None) -> list[Any]:
+    return [permute(gradient, sorted(range(x.ndim), key=lambda dim: order[dim] % x.ndim))]
+
+
+@operator(writes=["out"], backward=_backward)
 def permute(x: Any, order: Sequence[int], *, out: Any = None) -> Any:
     """A new contiguous tensor whose dimension i is dimension `order[i]` of `x`, bit for bit.
 

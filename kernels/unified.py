@@ -11,13 +11,13 @@ import torch
 
 from memhammer.kernels import library, routing
 from memhammer.kernels.call import Call, checked_call, flag, integer, number, present
-from memhammer.schedules._repeats import replayed
+from memhammer.operators import operator
 
 _NOT_QUANTIZED, _FP8_PER_TENSOR = 0, 1  # of vLLM's KVQuantMode
 _signature = functools.cache(inspect.signature)
 
 
-@functools.partial(replayed, rough="max_seqlen_k")
+@operator(writes=["out"], environment=["MEMHAMMER_DECODE"], rough="max_seqlen_k")
 def unified_attention(
     q: torch.Tensor,
     k: torch.Tensor,

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import functools
 import json
 import sys
-import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import tvm
 from tvm import tirx
 
 from memhammer import backend
+from memhammer._lock import compiler_lock
 from memhammer.arch import Arch, lookup
-from memhammer.errors import CompileError
+from memhammer.errors import CompileError, CompileWarning, issue
 from memhammer.frontend import read_kernel
 from memhammer.ir.lowered import ARCH, SIGNATURE, Frame
 from memhammer.ir.read import read_function
@@ -29,13 +28,12 @@ from memhammer.runtime.signature import Signature
 from memhammer.specialize import CachedImage
 
 _T = TypeVar("_T")
-_LOCK = threading.RLock()
 _RECURSION = 20_000  # expressions are walked recursively
 
 
 @contextmanager
 def compiling() -> Iterator[None]:
-    with _LOCK:
+    with compiler_lock():
         limit = sys.getrecursionlimit()
         sys.setrecursionlimit(max(limit, _RECURSION))
         try:
@@ -44,14 +42,18 @@ def compiling() -> Iterator[None]:
             sys.setrecursionlimit(limit)
 
 
-class _Stage(functools.cached_property[_T]):
-    """Takes the compiler's lock before the property's own, so that threads cannot deadlock."""
+class _Stage(Generic[_T]):
+    """A cached property under the compiler's lock. That of `functools` has a lock of its own."""
 
-    if not TYPE_CHECKING:  # which keeps the inherited overloads
+    def __init__(self, run: Callable[[Any], _T]) -> None:
+        self._run, self._name = run, run.__name__
 
-        def __get__(self, instance, owner=None):
-            with compiling():
-                return super().__get__(instance, owner)
+    def __get__(self, build: Any, owner: type | None = None) -> _T:
+        with compiling():
+            done: dict[str, _T] = vars(build)
+            if self._name not in done:
+                done[self._name] = self._run(build)
+            return done[self._name]
 
 
 def arch_of(target: Any) -> Arch:
@@ -99,6 +101,10 @@ class Build:
     def plan(self) -> Plan:
         return make_plan(read_kernel(read_function(self.source, self.source_name)), self.chip)
 
+    @property
+    def warnings(self) -> tuple[CompileWarning, ...]:
+        return () if self.is_lowered else tuple(getattr(self.plan, "warnings", ()))
+
     @_Stage
     def lowered(self) -> tirx.PrimFunc:
         return self.source if self.is_lowered else write_function(lower_plan(self.plan))
@@ -144,7 +150,7 @@ class Build:
     @_Stage
     def report(self) -> Report:
         plan = None if self.is_lowered else self.plan
-        return make_report(self.name, self.chip, self.frame, self.assembly, plan)
+        return make_report(self.name, self.chip, self.frame, self.assembly, plan, self.warnings)
 
 
 def start_build(source: Any, arch: Any) -> Build:
@@ -159,14 +165,14 @@ def start_build(source: Any, arch: Any) -> Build:
 def lower(func: Any, arch: Any) -> tvm.IRModule:
     """The per-thread TensorIR of a PrimFunc, an IRModule or a Schedule."""
     chip = arch_of(arch)
-    return tvm.IRModule(
-        {name: Build(f, name, chip).lowered for name, f in functions_of(func).items()}
-    )
+    builds = {name: Build(f, name, chip) for name, f in functions_of(func).items()}
+    issue(warning for build in builds.values() for warning in build.warnings)
+    return tvm.IRModule({name: build.lowered for name, build in builds.items()})
 
 
 def compile(func: Any, arch: Any) -> Program:
     """Compile a PrimFunc, an IRModule of one function, or a Schedule."""
     build = start_build(func, arch)
-    image = CachedImage(build.arch, lambda: build)
-    _ = image.stored  # so that errors show here, and not at the first launch
-    return Program(image)
+    program = Program(CachedImage(build.arch, lambda: build))
+    _ = program.binary  # so that errors and warnings show here, and not at the first launch
+    return program

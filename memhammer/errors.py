@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
+import warnings
+from collections.abc import Iterable
+
 
 class _Diagnostic(Exception):
     """What the compiler says about a program: where, why, and what to do about it."""
@@ -35,3 +39,12 @@ class CompileWarning(_Diagnostic, UserWarning):
 
 class SimulationError(Exception):
     """A fault that the simulator caught in a running kernel."""
+
+
+def issue(found: Iterable[Warning]) -> None:
+    """Warn at the line of the user's code that called us."""
+    for warning in found:
+        frame, level = inspect.currentframe(), 1
+        while frame and str(frame.f_globals.get("__name__")).partition(".")[0] == "memhammer":
+            frame, level = frame.f_back, level + 1
+        warnings.warn(warning, stacklevel=level)

@@ -7,14 +7,15 @@ import dataclasses
 import enum
 import functools
 import gc
-import threading
+import numbers
 import warnings
 from collections.abc import Callable, Hashable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from memhammer import _toolchain
+from memhammer._lock import compiler_lock
 from memhammer.arch import lookup
-from memhammer.errors import CompileError
+from memhammer.errors import CompileError, CompileWarning
 from memhammer.runtime import bundle, cache, gpu, tensors
 from memhammer.runtime.image import Dim3, StoredImage
 from memhammer.runtime.program import EXECUTOR, ON_THE_CPU, Program
@@ -23,7 +24,6 @@ from memhammer.runtime.signature import Signature
 if TYPE_CHECKING:
     from memhammer.compiler import Build
 
-_LOCK = threading.RLock()  # one thread compiles, and the others then find its result
 _PLAIN = {"NoneType", "bool", "int", "float", "str", "bytes", "torch.dtype", "torch.Size"}
 
 
@@ -66,7 +66,7 @@ class CachedImage:
     @property
     def build(self) -> Build:
         """The compiler's stages, which the simulator and the report read. This needs TVM."""
-        with _LOCK:
+        with compiler_lock():
             if self._build is None:
                 try:
                     self._build = self._start()
@@ -84,7 +84,7 @@ class CachedImage:
 
     def _cached(self) -> StoredImage:
         tools = _toolchain.identities(lookup(self.arch).platform)
-        with _LOCK, _without_collections():
+        with compiler_lock(), _without_collections():
             key = self.key or _text_of(self.build)
             image = self._stored or cache.load(key, tools)
             if image is None:
@@ -130,6 +130,10 @@ class CachedImage:
     @property
     def assembly(self) -> str:
         return self.stored.assembly
+
+    @property
+    def warnings(self) -> tuple[CompileWarning, ...]:
+        return self.stored.warnings
 
     @property
     def report(self) -> Any:
@@ -189,6 +193,23 @@ def _image(write: Callable[..., Any], arch: Any, config: tuple[Hashable, ...]) -
     return CachedImage(build.arch, lambda: build)
 
 
+def _exact(value: Any) -> Hashable:
+    """Tells apart what Python finds equal and a program would not: 1, 1.0 and True; 0 and -0."""
+    kind = type(value)
+    if kind is int or kind is str:
+        return cast(Hashable, value)
+    if isinstance(value, tuple):
+        return kind, *map(_exact, value)
+    if isinstance(value, frozenset):
+        return kind, frozenset(map(_exact, value))
+    if isinstance(value, numbers.Number):
+        return kind, repr(value)
+    if dataclasses.is_dataclass(value):
+        fields = (getattr(value, f.name) for f in dataclasses.fields(value) if f.compare)
+        return kind, value, *(_exact(x) for x in fields if isinstance(x, Hashable))
+    return kind, value
+
+
 def jit(write: Callable[..., Any]) -> Callable[..., Program]:
     """Turn `write(arch, *config) -> PrimFunc` into a cached `(arch, *config) -> Program`.
 
@@ -198,11 +219,12 @@ def jit(write: Callable[..., Any]) -> Callable[..., Program]:
     programs: dict[Hashable, Program] = {}
 
     @functools.wraps(write)
-    def specialize(*key: Hashable) -> Program:
+    def specialize(arch: Any, *config: Hashable) -> Program:
+        key = arch, _exact(config)
         program = programs.get(key)
         if program is None:
-            with _LOCK:
-                program = programs.get(key) or Program(_image(write, key[0], key[1:]))
+            with compiler_lock():
+                program = programs.get(key) or Program(_image(write, arch, config))
                 programs[key] = program
         return program
 

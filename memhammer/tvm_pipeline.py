@@ -20,7 +20,7 @@ from tvm.tirx import compilation_pipeline
 from memhammer import backend
 from memhammer.backend import linker, tvm_llvm
 from memhammer.compiler import Build, arch_of, compiling, functions_of
-from memhammer.errors import CompileError
+from memhammer.errors import CompileError, issue
 from memhammer.ir.expr import Buffer, Expr, const, var
 from memhammer.ir.lowered import symbols_of
 from memhammer.ir.stmt import Function
@@ -112,6 +112,7 @@ def _host_and_device(name: str, func: tirx.PrimFunc) -> Iterator[tuple[str, tirx
         raise CompileError(
             f"'{name}' is already lowered", "pass the original function, or use memhammer.compile"
         )
+    issue(build.warnings)
     kernel, writer = build.plan.kernel, Writer()
     source = kernel.function
     params, checks = _host_params(source, writer)

@@ -33,6 +33,10 @@ class DecodeTiles:
     resident: int = 2  # workgroups that keep one compute unit busy
     shortest: int = 128  # keys in a segment
 
+    def __post_init__(self) -> None:
+        if self.waves % (self.bands * self.slices):
+            raise ValueError(f"{self.waves} waves are no multiple of 'bands' times 'slices'")
+
     @property
     def ways(self) -> int:
         """Waves, or sets of waves, that see different keys."""

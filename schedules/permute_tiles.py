@@ -52,6 +52,10 @@ class PermuteTiles:
     rows: int
     columns: int
 
+    def __post_init__(self) -> None:
+        if any(size.bit_count() != 1 for size in dataclasses.astuple(self)):
+            raise ValueError(f"the sizes of {self} must be powers of two")
+
     def candidates(self, arch: str) -> Iterator[PermuteTiles]:
         def near(size: int) -> list[int]:
             return [size, size * 2, size // 2] if size > 1 else [size]

@@ -21,6 +21,7 @@ from memhammer.runtime import bundle
 from memhammer.runtime.cache import folder
 
 FORMAT = 1
+_LARGEST = 1 << 16  # of a size or a count in a tile
 Tiles = TypeVar("Tiles")
 Winners = dict[str, dict[str, dict[str, Any]]]  # by architecture, then by key
 
@@ -82,15 +83,29 @@ def _answer(key: str, arch: str, default: Any, generation: Hashable) -> Any:
 def _applied(tiles: dict[str, Any], question: Question, source: object, command: str) -> Any:
     key, arch, default = question
     chosen = {name: tuple(v) if isinstance(v, list) else v for name, v in tiles.items()}
-    kinds = {f.name: type(getattr(default, f.name)) for f in dataclasses.fields(default)}
-    if any(type(value) is not kinds.get(name) for name, value in chosen.items()):
+    try:
+        _check_values(chosen, default)
+        return dataclasses.replace(default, **chosen)
+    except ValueError as error:
         warnings.warn(
-            f"{source}: the tiles for '{key}' on {arch} do not fit this version's kernel, so the "
-            f"default is used. Run `memhammer {command}` again",
+            f"{source}: the tiles for '{key}' on {arch} do not fit this version's kernel "
+            f"({error}), so the default is used. Run `memhammer {command}` again",
             stacklevel=1,
         )
         return default
-    return dataclasses.replace(default, **chosen)
+
+
+def _check_values(chosen: dict[str, Any], default: Any) -> None:
+    """A size is positive, unless its default is 0. A class of tiles may check more itself."""
+    fields = {field.name: field for field in dataclasses.fields(default)}
+    for name, value in chosen.items():
+        if name not in fields:
+            raise ValueError(f"it has no '{name}'")
+        usual = getattr(default, name)
+        least = 0 if 0 in (usual, fields[name].default) else 1
+        sizes = [n for n in (value if type(value) is tuple else [value]) if type(n) is int]
+        if type(value) is not type(usual) or not all(least <= n <= _LARGEST for n in sizes):
+            raise ValueError(f"'{name}' is {value!r}")
 
 
 def answers(questions: Iterable[Question]) -> bundle.Tiles:

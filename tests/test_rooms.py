@@ -24,12 +24,12 @@ MAY_IMPORT = {
     "report": FRONT | {"arch", "frontend", "plan"},
     "backend": {"_files", "_toolchain", "arch", "ir", "errors", "tvm"},
     "sim": {"arch", "ir", "errors"},
-    "runtime": {"memhammer", "_files", "arch", "errors"},
+    "runtime": {"memhammer", "_files", "_lock", "arch", "errors"},
     "views": {"layout", "runtime"},
     "problems": {"layout", "views"},
     # The tuner's file of winners lives in the runtime's cache folder.
     "schedules": USERS - {"kernels"} | {"tvm", "runtime"},
-    "kernels": USERS | {"tvm"},
+    "kernels": USERS | {"tvm", "operators"},
 }
 TOP = {"cli", "benchmarks"}  # may import anything
 

@@ -61,12 +61,16 @@ def _naive(product: Product, numbers: "_Numbers") -> Any:
     A, B, C, Bias = product.a, product.b, product.c, product.bias or product.c
     chosen = product.epilogue
     epilogue = chosen.function if isinstance(chosen, Formula) else _ACTIVATIONS[chosen]
+    probe = T.cast(epilogue(tirx.Var("total", "float32")), "float32")
+    is_constant = not tirx.analysis.undefined_vars(probe)
     G, M, N, K = map(numbers.value, product.sizes)
 
     def finished(total: Any, bias_memory: Any, *indices: Any) -> Any:
         if product.bias:
             total += T.float32(numbers.element(bias_memory, Bias, indices))
-        return T.cast(epilogue(total), C.dtype)
+        value = T.cast(epilogue(total), C.dtype)
+        # The schedule needs the result to follow from the sum, even under a constant epilogue.
+        return T.Select(total < 0, value, value) if is_constant else value
 
     @T.prim_func(s_tir=True, check_well_formed=False)  # the scalars become parameters below
     def main(a_handle: T.handle, b_handle: T.handle, out_handle: T.handle, bias_handle: T.handle):

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from memhammer.cli._source import add_source_arguments, builds_of, save
+from memhammer.errors import issue
 
 _SUFFIXES = {"rocm": (".hsaco", ".s"), "cuda": (".cubin", ".ptx")}
 
@@ -28,6 +29,7 @@ def run(args: argparse.Namespace) -> int:
     (build,) = builds.values()
     output = args.output or Path(args.file.stem + _SUFFIXES[build.chip.platform][args.assembly])
     data = build.assembly.encode() if args.assembly else build.binary
+    issue(build.warnings)
     save(args, output, data)
     print(
         f"{output}: kernel {build.name} for {build.arch}, {len(data)} bytes; launch it with"

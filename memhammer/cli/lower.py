@@ -6,6 +6,7 @@ import argparse
 from pathlib import Path
 
 from memhammer.cli._source import add_source_arguments, builds_of, save
+from memhammer.errors import issue
 
 _IMPORTS = "from tvm.script import ir as I\nfrom tvm.script import tirx as T\n\n\n"
 
@@ -22,6 +23,7 @@ def run(args: argparse.Namespace) -> int:
     distinct = len({build.name for build in builds.values()}) == len(builds)
     functions = {}
     for label, build in builds.items():
+        issue(build.warnings)
         name = build.name if distinct else label.replace(".", "_")
         functions[name] = build.lowered.with_attr("global_symbol", name)
     script = tvm.IRModule(functions).script()

@@ -18,7 +18,7 @@ from pathlib import Path
 from memhammer.arch import lookup
 from memhammer.benchmarks.workers import default_count
 from memhammer.cli._model import Model, make_models
-from memhammer.errors import CompileError
+from memhammer.errors import CompileError, issue
 from memhammer.runtime.bundle import save_bundle
 from memhammer.runtime.image import StoredImage
 from memhammer.schedules import tuned
@@ -75,6 +75,7 @@ def run(args: argparse.Namespace) -> int:
     if not _WANTED:
         raise ValueError(f"{args.script} calls no kernel")
     images = dict(zip(_WANTED, _compiled(args.jobs), strict=True))
+    issue(warning for image in images.values() for warning in image.warnings)
     save_bundle(args.output, images, tuned.answers(asked))
     print(f"{args.output}: {len(_WANTED)} kernels for {', '.join(archs)}", file=sys.stderr)
     return 0

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from memhammer.arch import Arch
 from memhammer.arch.occupancy import occupancy
+from memhammer.errors import CompileWarning
 from memhammer.ir.lowered import Frame
 from memhammer.plan import Plan
 from memhammer.report import page, text
@@ -35,6 +36,7 @@ class Report:
     tiles: tuple[Tile, ...]
     copies: tuple[Copy, ...]
     notes: tuple[str, ...]
+    warnings: tuple[CompileWarning, ...]
 
     @property
     def lds_conflicts(self) -> int:
@@ -49,7 +51,14 @@ class Report:
         return page.render([self])
 
 
-def make_report(name: str, arch: Arch, frame: Frame, assembly: str, plan: Plan | None) -> Report:
+def make_report(
+    name: str,
+    arch: Arch,
+    frame: Frame,
+    assembly: str,
+    plan: Plan | None,
+    warnings: tuple[CompileWarning, ...],
+) -> Report:
     """There is no plan for a function that came already lowered."""
     used = read_resources(assembly, arch)
     waves, limit = occupancy(arch, frame.threads, used.registers, frame.lds_bytes)
@@ -64,5 +73,6 @@ def make_report(name: str, arch: Arch, frame: Frame, assembly: str, plan: Plan |
         tiles=tiles_of(plan) if plan else (),
         copies=copies,
         notes=notes_of(plan, copies) if plan else ("already lowered: the original has the copies",),
+        warnings=warnings,
         **used._asdict(),
     )

@@ -37,6 +37,7 @@ def kernel_rows(report: Report) -> Rows:
         stages = f" in {tile.stages} stages" * (tile.stages > 1)
         place = f"{tile.bytes} bytes{stages} at offset {tile.offset}"
         rows.append((f"tile {tile.name}", f"{tile.dtype}{list(tile.shape)}, {place}"))
+    rows += [("warning", str(warning)) for warning in report.warnings]
     return rows + [("note", note) for note in report.notes]
 
 

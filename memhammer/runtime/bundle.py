@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import os
 import re
-import threading
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import memhammer
 from memhammer._files import write_atomically
+from memhammer._lock import compiler_lock
 from memhammer.runtime import cache, gpu
 from memhammer.runtime.image import StoredImage, decode, encode
 from memhammer.runtime.program import EXECUTOR
@@ -22,7 +22,6 @@ from memhammer.runtime.program import EXECUTOR
 LOADED: dict[str, StoredImage] = {}  # by the key that `jit` gives each program
 Tiles = dict[str, dict[str, dict[str, Any]]]  # by architecture, then by problem key
 TILES: list[Tiles] = []  # for each loaded bundle, the sizes that its kernels were built with
-_LOCK = threading.Lock()
 
 
 def save_bundle(path: Path, images: Mapping[str, StoredImage], tiles: Tiles) -> None:
@@ -47,7 +46,7 @@ def load_bundle(path: str | os.PathLike[str]) -> None:
             f"the bundle '{path}' is for {', '.join(held)}, but the GPU is {', '.join(present)}: "
             f"run `memhammer precompile --arch {present[0]}`"
         )
-    with _LOCK:
+    with compiler_lock():
         LOADED.update(images)
         TILES.append(about["tiles"])
 
@@ -68,7 +67,7 @@ def _release(version: str) -> list[int]:
 
 
 def loaded_archs() -> list[str]:
-    with _LOCK:
+    with compiler_lock():
         return sorted({image.arch for image in LOADED.values()})
 
 

@@ -17,6 +17,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from memhammer.errors import CompileWarning
 from memhammer.runtime.signature import Signature
 
 Dim3 = tuple[int, int, int]
@@ -42,6 +43,8 @@ class Image(Protocol):
     def binary(self) -> bytes: ...
     @property
     def assembly(self) -> str: ...
+    @property
+    def warnings(self) -> tuple[CompileWarning, ...]: ...
 
 
 @dataclass(frozen=True)
@@ -52,13 +55,13 @@ class StoredImage:
     dynamic_lds: int
     signature: Signature
     parts: tuple[bytes, bytes] = field(repr=False)
+    warnings: tuple[CompileWarning, ...] = ()
 
     @staticmethod
     def of(image: Image) -> StoredImage:
         parts = zlib.compress(image.binary), zlib.compress(image.assembly.encode())
-        return StoredImage(
-            image.name, image.arch, image.block, image.dynamic_lds, image.signature, parts
-        )
+        launch = image.block, image.dynamic_lds, image.signature
+        return StoredImage(image.name, image.arch, *launch, parts, image.warnings)
 
     @property
     def binary(self) -> bytes:
@@ -69,12 +72,18 @@ class StoredImage:
         return zlib.decompress(self.parts[1]).decode()
 
 
-def encode(about: Mapping[str, Any], images: Mapping[str, StoredImage]) -> bytes:
-    entries = {
-        key: vars(image)
-        | {"signature": image.signature.to_json(), "parts": [*map(len, image.parts)]}
-        for key, image in images.items()
+def _entry(image: StoredImage) -> dict[str, Any]:
+    """Optional keys are left out where they say nothing."""
+    entry = vars(image) | {
+        "signature": image.signature.to_json(),
+        "parts": [*map(len, image.parts)],
+        "warnings": [*map(vars, image.warnings)],
     }
+    return {key: value for key, value in entry.items() if value != []}
+
+
+def encode(about: Mapping[str, Any], images: Mapping[str, StoredImage]) -> bytes:
+    entries = {key: _entry(image) for key, image in images.items()}
     index = json.dumps({"about": about, "images": entries}).encode()
     parts = (part for image in images.values() for part in image.parts)
     body = b"".join([len(index).to_bytes(4, "little"), index, *parts])
@@ -101,6 +110,6 @@ def decode(data: bytes) -> tuple[dict[str, Any], dict[str, StoredImage]]:
 def _read(entry: Mapping[str, Any], body: io.BytesIO) -> StoredImage:
     (x, y, z), (binary, assembly) = entry["block"], map(body.read, entry["parts"])
     signature = Signature.from_json(entry["signature"])
-    return StoredImage(
-        entry["name"], entry["arch"], (x, y, z), entry["dynamic_lds"], signature, (binary, assembly)
-    )
+    warnings = tuple(CompileWarning(**fields) for fields in entry.get("warnings", ()))
+    launch = (x, y, z), entry["dynamic_lds"], signature
+    return StoredImage(entry["name"], entry["arch"], *launch, (binary, assembly), warnings)

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import contextvars
+import functools
+import operator
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+from memhammer.errors import issue
 from memhammer.runtime import gpu, tensors
 from memhammer.runtime.image import Dim3, Image
 from memhammer.runtime.shortcut import Shortcut, make_shortcut, no_shortcut
 from memhammer.runtime.signature import Geometry, Signature, scalar
 
 __all__ = ["EXECUTOR", "ON_THE_CPU", "WATCHED", "Executor", "Image", "Program"]
+Picker = Callable[[Sequence[Any]], tuple[Any, ...]]
 
 
 class Executor(Protocol):
@@ -40,6 +44,7 @@ class Program:
         self._kernels: dict[int, gpu.Kernel] = {}
         self._shortcut: Shortcut = no_shortcut
         self._classes: set[type] = set()  # of the tensors that have passed the full check
+        self._warned: set[str] = set()  # the architectures whose warnings have been issued
 
     @property
     def name(self) -> str:
@@ -52,10 +57,12 @@ class Program:
     @property
     def binary(self) -> bytes:
         """The .hsaco or cubin."""
+        self._warn(self._image)
         return self._image.binary
 
     @property
     def assembly(self) -> str:
+        self._warn(self._image)
         return self._image.assembly
 
     @property
@@ -74,10 +81,21 @@ class Program:
         if prepared := self._prepare(args):
             kernel, grid, values = prepared
             try:
-                return kernel.launch(grid, values)
+                kernel.launch(grid, values)
             except (OverflowError, struct.error):  # a scalar does not fit
                 pass
+            else:
+                return self._record_writes(args)
         self._check_and_launch(args)
+
+    def _warn(self, image: Image) -> None:
+        if image.arch not in self._warned:
+            issue(image.warnings)
+            self._warned.add(image.arch)
+
+    @functools.cached_property
+    def _record_writes(self) -> Callable[[Sequence[Any]], None]:
+        return _write_recorder(self._image)
 
     def _prepare(self, args: Sequence[Any]) -> tuple[gpu.Kernel, Dim3, tuple[Any, ...]] | None:
         """The launch, if the shortcut accepts the arguments."""
@@ -89,6 +107,7 @@ class Program:
 
     def _check_and_launch(self, given: Sequence[Any]) -> None:
         signature = self._image.signature
+        self._warn(self._image)
         args, _, values, geometry = _bind(signature, given)
         device = geometry.device
         if device is None or device == tensors.CPU:
@@ -100,6 +119,7 @@ class Program:
         kernel = self._kernels[device]
         kernel.check(geometry.grid)
         kernel.launch(geometry.grid, [_packable(value) for value in (*values, *geometry.symbols)])
+        self._record_writes(args)
         if self._shortcut is no_shortcut:
             self._shortcut = make_shortcut(signature, kernel.grid_limits, self._classes)
         self._classes.update(type(arg) for arg in args if hasattr(arg, "data_ptr"))
@@ -108,6 +128,7 @@ class Program:
         image = executor.image_for(self._image)
         if image is None:
             return
+        self._warn(image)
         args, kinds, values, geometry = _bind(image.signature, given)
         if geometry.device not in (tensors.CPU, None):
             first = self._first_tensor(image.signature)
@@ -118,9 +139,32 @@ class Program:
                 for arg, kind, value in zip(args, kinds, values, strict=True)
             ]
             executor.launch(image, geometry.grid, [*flat, *geometry.symbols])
+            if any(map(tensors.is_torch, args)):
+                _write_recorder(image, args)(args)
 
     def _first_tensor(self, signature: Signature) -> str:
         return next((p.name for p in signature.params if p.shape is not None), None) or self.name
+
+
+def _write_recorder(image: Image, example: Sequence[Any] = ()) -> Callable[[Sequence[Any]], None]:
+    """Tells PyTorch of a launch. Every buffer is its tensor, unless `example` shows otherwise."""
+    from memhammer.runtime.autograd import record_writes
+
+    name, params = image.name, image.signature.params
+    held = [i for i, param in enumerate(params) if param.shape is not None]
+    held = [i for i in held if not example or tensors.is_torch(example[i])]
+    given, written = picker(held), picker([i for i in held if params[i].written])
+    return lambda args: record_writes(name, written(args), given(args))
+
+
+def picker(positions: Sequence[int]) -> Picker:
+    """`operator.itemgetter`, but it gives a tuple for any number of positions."""
+    if len(positions) > 1:
+        return operator.itemgetter(*positions)
+    if positions:
+        (only,) = positions
+        return lambda items: (items[only],)
+    return lambda items: ()
 
 
 def _packable(value: Any) -> Any:

@@ -9,18 +9,18 @@ from __future__ import annotations
 import enum
 import functools
 import math
-import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, combinations
 from typing import Any
 
 import torch
+from torch.autograd.graph import increment_version
 
 from memhammer.runtime import tensors
 from memhammer.runtime.gpu import Bound, Kernel
 from memhammer.runtime.image import Dim3
-from memhammer.runtime.program import EXECUTOR, WATCHED, Program
+from memhammer.runtime.program import EXECUTOR, WATCHED, Picker, Program, picker
 
 TENSOR_CLASSES = {torch.Tensor, torch.nn.Parameter}
 _ALIGNMENT = 16  # of every tensor in a replayed call, and all that its programs may need
@@ -34,22 +34,13 @@ _Guard: Any = torch._C._dynamo.guards.TensorGuards
 _address, _has_memory = torch.Tensor.data_ptr, torch._C._has_storage
 
 
-Picker = Callable[[Sequence[Any]], tuple[Any, ...]]
-
-
-def _picker(positions: Sequence[int]) -> Picker:
-    """`operator.itemgetter`, but it gives a tuple for any number of positions."""
-    if len(positions) > 1:
-        return operator.itemgetter(*positions)
-    return lambda items: tuple([items[position] for position in positions])
-
-
 @dataclass(frozen=True, slots=True, eq=False)
 class _Recording:
     """Tensors are numbered: those given, then any new result, then the temporaries."""
 
     apart: list[tuple[int, int, int, int]]  # as in `Geometry`, for the given tensors
     same: list[tuple[int, int]]  # given tensors that had one address, and so cannot be told apart
+    written: Picker  # of the given tensors
     result: int | None
     makers: list[Callable[[], torch.Tensor]]  # of any new result, and of the temporaries together
     offsets: list[int]  # of each temporary in one allocation, and of its end
@@ -77,6 +68,8 @@ class _Recording:
             self._launch(key)
         else:
             return _UNSUITED
+        if written := self.written(held):
+            increment_version(written)
         return None if self.result is None else held[self.result]
 
     def _launch(self, key: tuple[Any, ...]) -> None:
@@ -101,8 +94,15 @@ class _Kind:
     """Calls whose tensors differ only in their addresses."""
 
     matches: Callable[..., bool]
+    zeros: list[tuple[int, float]]  # the place and sign of each 0.0, which a key takes for -0.0
     watched: bool = False
     recording: _Recording | None = None
+
+    def has_signs_of(self, others: Sequence[Any]) -> bool:
+        for place, sign in self.zeros:  # noqa: SIM110 (a generator takes longer)
+            if math.copysign(1, others[place]) != sign:
+                return False
+        return True
 
 
 class Replayer:
@@ -130,7 +130,7 @@ class Replayer:
         if key is None:
             return self._function(*args, **options)
         for kind in kinds:
-            if kind.matches(*given):
+            if kind.matches(*given) and (not kind.zeros or kind.has_signs_of(others)):
                 if kind.recording and (result := kind.recording.play(given)) is not _UNSUITED:
                     return result
                 if not kind.watched and _are_aligned([*map(_address, given)]):
@@ -140,7 +140,9 @@ class Replayer:
         if given[0].is_cuda and all(map(_is_plain, others)) and all(map(_has_memory, given)):
             if len(self._kinds) >= _MOST_KEYS:
                 self._kinds.clear()
-            self._kinds[key] = [_Kind(_matcher(given)), *kinds][:_MOST_LAYOUTS]
+            floats = ((i, x) for i, x in enumerate(others) if isinstance(x, float))
+            zeros = [(i, math.copysign(1, x)) for i, x in floats if not x]
+            self._kinds[key] = [_Kind(_matcher(given), zeros), *kinds][:_MOST_LAYOUTS]
         return result
 
     def _watch(
@@ -161,14 +163,14 @@ def _sort(*form: str | type) -> tuple[Picker, Picker]:
     """For a call's keywords and classes: new pickers of its tensors, and of its other arguments."""
     is_tensor = [part in TENSOR_CLASSES for part in form if not isinstance(part, str)]
     tensors, others = ([i for i, x in enumerate(is_tensor) if x is side] for side in (True, False))
-    return _picker(tensors), _picker(others)
+    return picker(tensors), picker(others)
 
 
 def _matcher(given: Sequence[torch.Tensor]) -> Callable[..., bool]:
     """A guard refuses to see one tensor twice, so it is shown the first of each."""
     identities = [*map(id, given)]
     firsts = [*map(identities.index, identities)]
-    pick = _picker(sorted(set(firsts)))
+    pick = picker(sorted(set(firsts)))
     guard = _Guard(*pick(given), dynamic_dims_sizes=None, dynamic_dims_strides=None)
     check: Callable[..., bool] = guard.check
     if len(set(firsts)) == len(given):
@@ -201,6 +203,8 @@ def _record(
     numbers = {tensor.data_ptr(): number for number, tensor in enumerate(given)}
     extents = [*map(_extent, given)]
     storages = {tensor.untyped_storage().data_ptr() for tensor in given}
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in given):
+        return None  # each call adds to autograd's graph
     if not calls or not all(tensor.is_cuda and tensor.numel() for tensor in given):
         return None
     for program, args in calls:
@@ -241,6 +245,7 @@ def _record(
     return _Recording(
         [(i, j, -extents[j], extents[i]) for i, j in pairs if i in written or j in written],
         [(i, j) for i, tensor in enumerate(given) if (j := numbers[tensor.data_ptr()]) != i],
+        picker([number for number in written if number < len(given)]),
         None if returned is None else order.index(returned),
         makers,
         offsets,
@@ -261,4 +266,4 @@ def _maker(
 
 def _replacing(count: int, places: Mapping[int, int], order: Sequence[int]) -> Picker:
     """From `count` values and then addresses in this order: the values, with the new addresses."""
-    return _picker([count + order.index(places[i]) if i in places else i for i in range(count)])
+    return picker([count + order.index(places[i]) if i in places else i for i in range(count)])

@@ -43,14 +43,14 @@ def item_size(dtype: str) -> int:
     return int(bits[0]) // 8 if bits else 1
 
 
-def _is_torch(value: Any) -> bool:
+def is_torch(value: Any) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
 
 
 def adopt(value: Any, name: str) -> Any:
     """The same memory as a PyTorch tensor or a NumPy array."""
-    if _is_torch(value) or isinstance(value, np.ndarray):
+    if is_torch(value) or isinstance(value, np.ndarray):
         return value
     if hasattr(value, "_as_argument"):  # a view
         return value.memory
@@ -68,7 +68,7 @@ def adopt(value: Any, name: str) -> Any:
 
 def describe(value: Any, name: str) -> tuple[TensorType, int]:
     """The type and address of what `adopt` returned."""
-    if _is_torch(value):
+    if is_torch(value):
         return _describe_tensor(value, name)
     steps = [
         stride if size > 1 and value.size else abs(stride)
@@ -107,7 +107,7 @@ def flat_view(value: Any, kind: TensorType) -> NDArray[Any]:
     """A CPU tensor's memory from its first element to its last, without a copy."""
     if not kind.span:
         return np.empty(0, numpy_type(kind.dtype))
-    if _is_torch(value):
+    if is_torch(value):
         raw = value.detach().as_strided((kind.span,), (1,)).view(sys.modules["torch"].uint8)
         return raw.numpy().view(numpy_type(kind.dtype))  # type: ignore[no-any-return]
     bits = np.asarray(value).view(f"u{value.itemsize}")

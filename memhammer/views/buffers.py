@@ -57,8 +57,7 @@ def split(tensor: Any, name: str) -> tuple[Any, Layout]:
                 "call resolve_conj() and resolve_neg()"
             )
         layout = Layout.strided(tensor.shape, tensor.stride())
-        plain = tensor.detach() if tensor.requires_grad else tensor
-        return plain.as_strided((layout.span,), (1,)), layout
+        return tensor.as_strided((layout.span,), (1,)), layout
     if isinstance(tensor, bytes | bytearray | memoryview | mmap.mmap):
         tensor = np.asarray(memoryview(tensor))
     elif not isinstance(tensor, np.ndarray):

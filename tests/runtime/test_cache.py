@@ -1,5 +1,6 @@
 import dataclasses
 import errno
+import multiprocessing
 import os
 import pwd
 import random
@@ -7,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -15,7 +17,7 @@ import numpy as np
 import pytest
 
 import memhammer as mh
-from memhammer import _toolchain, backend
+from memhammer import _lock, _toolchain, backend
 from memhammer.runtime import cache
 from memhammer.runtime.image import StoredImage
 from memhammer.runtime.signature import Signature
@@ -226,3 +228,31 @@ def test_threads_that_ask_at_once_compile_once(builds):
 def test_a_build_needs_no_temporary_folder_on_disk(arch, cache_folder, tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "gone"))
     assert mh.compile(parse(SCALE), arch).binary.startswith(b"\x7fELF")
+
+
+def test_configurations_that_python_finds_equal_get_their_own_programs():
+    box = dataclasses.make_dataclass("Box", ["value"], frozen=True)
+    numbers = [1, 1.0, True, 0, 0.0, -0.0, False, np.float32(1), np.int8(1), float("nan")]
+    configs = [wrap(x) for x in numbers for wrap in (lambda x: x, lambda x: ((x,),), box)]
+    configs += [frozenset([x]) for x in numbers]
+    written = []
+    specialized = mh.jit(lambda _, config: written.append(config) or scale_function())
+    for config in configs * 2:
+        specialized("gfx942", config)
+    assert repr(written) == repr(configs)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_child_that_is_forked_during_another_threads_compile_can_compile(monkeypatch):
+    monkeypatch.setattr(_lock, "_FORK_PATIENCE", 0.05)
+    inside, forked = threading.Event(), threading.Event()
+    stuck = mh.jit(lambda _: inside.set() or (forked.wait(60) and scale_function()))
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(stuck, "gfx942")
+        inside.wait(60)
+        child = multiprocessing.get_context("fork").Process(target=lambda: scale().binary)
+        child.start()
+        forked.set()
+    child.join(60)
+    child.kill()
+    assert child.exitcode == 0

@@ -4,10 +4,10 @@ import struct
 import pytest
 import torch
 
+from memhammer.operators import operator
 from memhammer.runtime import replay
 from memhammer.runtime.replay import Replayer
 from memhammer.schedules import tuned
-from memhammer.schedules._repeats import replayed
 from tests.runtime.programs import scale
 from tests.runtime.rocm import OnGpu, on_gpu
 
@@ -132,7 +132,9 @@ def test_a_rough_hint_changes_only_at_powers_of_two(gpu_tensors, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     program, seen = scale(), []
-    entry = replayed(lambda x, hint, out: seen.append(hint) or program(x, 1.0, out, 3), "hint")
+    entry = operator(rough="hint")(
+        lambda x, hint, out: seen.append(hint) or program(x, 1.0, out, 3)
+    )
     for hint in range(100, 200):
         entry(new(), hint, new())
         entry(new(), hint=hint, out=new())
@@ -143,7 +145,8 @@ def test_an_entry_point_is_run_again_when_a_setting_changes(gpu_tensors, monkeyp
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     monkeypatch.delenv("MEMHAMMER_DECODE", raising=False)
-    entry = replayed(twice := Twice())
+    twice = Twice()
+    entry = operator(environment=["MEMHAMMER_DECODE"])(lambda x, factor: twice(x, factor))
     for change in (lambda: None, tuned.reload, lambda: monkeypatch.setenv("MEMHAMMER_DECODE", "0")):
         change()
         twice.runs = 0
@@ -153,3 +156,28 @@ def test_an_entry_point_is_run_again_when_a_setting_changes(gpu_tensors, monkeyp
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
     entry(new(), factor=1.5)
     assert twice.runs == 3
+
+
+def test_every_call_raises_the_version_of_what_it_writes(gpu_tensors):
+    replayer, x, out = Replayer(twice := Twice()), new(), new()
+    for _ in range(5):
+        before = x._version, out._version
+        replayer(None, (x, 1.5, out), {})
+        assert x._version == before[0] and out._version > before[1]
+    assert twice.runs == 2
+
+
+def test_a_call_in_a_graph_is_never_replayed(gpu_tensors):
+    program = scale()
+    replayer = Replayer(lambda x, out: program(x, 1.5, out, 3))
+    for _ in range(4):
+        replayer(None, (new().requires_grad_(), out := new()), {})
+        with pytest.raises(NotImplementedError, match="'scale' has no backward"):
+            out.sum().backward()
+
+
+def test_a_replay_keeps_the_sign_of_zero(rocm, gpu_tensors):
+    replayer, factors = Replayer(Twice()), [0.0] * 3 + [-0.0] * 3 + [0.0]
+    for factor in factors:
+        replayer(None, (new(), factor), {})
+    assert [x.args[1] for x in rocm.launches[::2]] == [struct.pack("<f", x) for x in factors]

@@ -72,7 +72,17 @@ def test_a_bad_file_is_named_and_left_alone(file, content, message):
     assert file.read_bytes() == content
 
 
-@pytest.mark.parametrize("tiles", [{"gone": 1}, {"rows": "64"}])
+@pytest.mark.parametrize(
+    "tiles",
+    [
+        {"gone": 1},
+        {"rows": "64"},
+        {"rows": 0},
+        {"stages": -1},
+        {"rows": 1 << 40},
+        {"shape": [0, 1]},
+    ],
+)
 def test_tiles_of_another_version_give_the_default_and_a_warning(file, tiles):
     entry = {"tiles": tiles, "microseconds": None}
     file.write_text(json.dumps({"format": 1, "winners": {"gfx942": {QUESTION.key: entry}}}))
