@@ -21,7 +21,7 @@ from memhammer import backend
 from memhammer._tvm_host import address_as_number, host_params
 from memhammer.backend import linker, tvm_llvm
 from memhammer.compiler import Build, arch_of, compiling, functions_of
-from memhammer.errors import CompileError
+from memhammer.errors import CompileError, issue
 from memhammer.ir.expr import Buffer, const
 from memhammer.ir.lowered import symbols_of
 from memhammer.ir.write import Writer, sequence
@@ -73,6 +73,7 @@ def _host_and_device(name: str, func: tirx.PrimFunc) -> Iterator[tuple[str, tirx
         raise CompileError(
             f"'{name}' is already lowered", "pass the original function, or use memhammer.compile"
         )
+    issue(build.warnings)
     kernel, writer = build.plan.kernel, Writer()
     source = kernel.function
     params, checks = host_params(source, build.signature, writer)

@@ -34,14 +34,14 @@ MAY_IMPORT = {
     "report": FRONT | {"arch", "frontend", "plan"},
     "backend": {"_files", "_toolchain", "arch", "ir", "errors", "tvm"},
     "sim": {"arch", "ir", "errors"},
-    "runtime": {"_files", "_version", "arch", "errors"},
+    "runtime": {"_files", "_lock", "_version", "arch", "errors"},
     "views": {"layout", "runtime"},
     "problems": {"_files", "layout", "views"},
     # The file of winners lives in the runtime's cache folder, and the benchmarks time candidates.
     "tuning": USERS | {"runtime", "benchmarks"},
     "deploy": USERS | {"runtime", "benchmarks", "errors", "specialize"},
     "schedules": USERS - {"kernels"} | {"tvm", "runtime"},
-    "kernels": USERS | {"tvm"},
+    "kernels": USERS | {"tvm", "operators"},
 }
 TOP = {"cli", "benchmarks"}  # may import anything
 

@@ -19,13 +19,13 @@ from memhammer.kernels._attention.checked_call import (
 )
 from memhammer.kernels._attention.dispatch import choose_kernel
 from memhammer.kernels._attention.entry_points import torch_operators
-from memhammer.schedules._repeats import replayed
+from memhammer.operators import operator
 
 _NOT_QUANTIZED, _FP8_PER_TENSOR = 0, 1  # of vLLM's KVQuantMode
 _signature = functools.cache(inspect.signature)
 
 
-@functools.partial(replayed, rough="max_seqlen_k")
+@operator(writes=["out"], environment=["MEMHAMMER_DECODE"], rough="max_seqlen_k")
 def unified_attention(
     q: torch.Tensor,
     k: torch.Tensor,

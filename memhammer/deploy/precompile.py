@@ -14,7 +14,7 @@ from pathlib import Path
 from memhammer.benchmarks.workers import default_count
 from memhammer.deploy.models import Model
 from memhammer.deploy.recording import recording, serve_paged, serve_sharded, serve_transformers
-from memhammer.errors import CompileError
+from memhammer.errors import CompileError, issue
 from memhammer.runtime.bundle import save_bundle
 from memhammer.runtime.image import StoredImage
 from memhammer.specialize import CachedImage
@@ -53,6 +53,7 @@ def precompile(
     if not _WANTED:
         raise ValueError(f"{script} calls no kernel")
     images = dict(zip(_WANTED, _compiled(jobs), strict=True))
+    issue(warning for image in images.values() for warning in image.warnings)
     save_bundle(output, images, tuned.answers(asked))
     return len(images)
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any, NoReturn
-
 import torch
 
 from memhammer.kernels._attention.checked_call import flag, present, require_tensor
@@ -12,10 +10,10 @@ from memhammer.kernels._attention.entry_points.keyword_options import (
     ScoreFunction,
     make_request,
 )
-from memhammer.schedules._repeats import replayed
+from memhammer.operators import operator
 
 
-@replayed
+@operator(environment=["MEMHAMMER_DECODE"])
 def attention(
     query: torch.Tensor,
     key: torch.Tensor,
@@ -61,10 +59,7 @@ def attention(
         max_seqlen_q=query.shape[2],
         return_lse=return_lse,
     )
-    inputs = [t for t in (query, key, value) if t.requires_grad]
-    if not inputs or not torch.is_grad_enabled() or torch.compiler.is_compiling():
-        return request.run(decode)
-    return _InferenceOnly.apply(lambda: request.run(decode), *inputs)  # type: ignore[no-any-return, no-untyped-call]
+    return request.run(decode)
 
 
 def _broadcast(mask: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
@@ -81,15 +76,3 @@ def _output_like(query: torch.Tensor, size: int) -> torch.Tensor:
     if query.stride(1) < query.stride(2):
         return query.new_empty((batch, length, heads, size)).transpose(1, 2)
     return query.new_empty((batch, heads, length, size))
-
-
-class _InferenceOnly(torch.autograd.Function):
-    """Makes `backward` an error, where it would silently miss these gradients."""
-
-    @staticmethod
-    def forward(ctx: Any, run: Any, *inputs: torch.Tensor) -> Any:
-        return run()
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> NoReturn:
-        raise NotImplementedError("memhammer's attention has no backward pass")

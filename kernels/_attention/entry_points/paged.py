@@ -12,10 +12,10 @@ from memhammer.kernels._attention.entry_points.keyword_options import (
     ScoreFunction,
     make_request,
 )
-from memhammer.schedules._repeats import replayed
+from memhammer.operators import operator
 
 
-@replayed
+@operator(writes=["out"], environment=["MEMHAMMER_DECODE"])
 def paged_attention(
     q: torch.Tensor,
     k: torch.Tensor,
