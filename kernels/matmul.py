@@ -19,7 +19,7 @@ from memhammer.layout import Layout
 from memhammer.operators import operator
 from memhammer.problems import GemmProblem
 
-_DERIVATIVES = {
+_DERIVATIVES: dict[str, Any] = {
     "relu": lambda gradient, sums: torch.ops.aten.threshold_backward(gradient, sums, 0),
     "gelu": torch.ops.aten.gelu_backward,
     "silu": torch.ops.aten.silu_backward,

@@ -112,9 +112,8 @@ class _Operator:
 
         def gradients(incoming: Sequence[Any], saved: Sequence[Any]) -> list[Any]:
             assert self.backward
-            bound = inspect.BoundArguments(
-                self.signature, plain | dict(zip(names, saved, strict=True))
-            )  # type: ignore[arg-type]
+            bound = self.signature.bind_partial()
+            bound.arguments.update(plain | dict(zip(names, saved, strict=True)))
             bound.apply_defaults()
             token = EXECUTOR.set(EXECUTOR.get() or executor)
             try:

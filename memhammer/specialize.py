@@ -10,7 +10,7 @@ import gc
 import numbers
 import warnings
 from collections.abc import Callable, Hashable, Iterator
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from memhammer import _toolchain
 from memhammer._lock import compiler_lock
@@ -193,11 +193,11 @@ def _image(write: Callable[..., Any], arch: Any, config: tuple[Hashable, ...]) -
     return CachedImage(build.arch, lambda: build)
 
 
-def _exact(value: Any) -> Hashable:
+def _exact(value: Any) -> Any:
     """Tells apart what Python finds equal and a program would not: 1, 1.0 and True; 0 and -0."""
     kind = type(value)
     if kind is int or kind is str:
-        return cast(Hashable, value)
+        return value
     if isinstance(value, tuple):
         return kind, *map(_exact, value)
     if isinstance(value, frozenset):

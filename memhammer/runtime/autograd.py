@@ -23,7 +23,7 @@ def refuse_backward(kernel: str, written: Sequence[Any], given: Sequence[Any]) -
     sources = [tensor for tensor in given if tensor.requires_grad]
     for tensor in map(_whole, written):
         if can_join_graph(tensor):
-            _NoBackward.apply(tensor, kernel, *(x for x in sources if x is not tensor))
+            _attach_refusal(tensor, kernel, *(x for x in sources if x is not tensor))
 
 
 def can_join_graph(tensor: Any) -> bool:
@@ -64,7 +64,7 @@ def attach_backward(
     backward: Callable[[Sequence[Any], Sequence[Any]], Sequence[Any]],
 ) -> None:
     """Put finished results into the graph. `backward(gradients, saved)` gives the sources'."""
-    _Backward.apply(*results, *sources, (len(results), saved, backward))
+    _attach_function(*results, *sources, (len(results), saved, backward))
 
 
 class _Backward(torch.autograd.Function):
@@ -81,6 +81,10 @@ class _Backward(torch.autograd.Function):
         overwritten = zip(gradients, ctx.needs_input_grad, strict=False)
         zeros = [torch.zeros_like(gradient) if needed else None for gradient, needed in overwritten]
         return *zeros, *ctx.function(gradients, ctx.saved_tensors), None
+
+
+_attach_refusal: Callable[..., Any] = _NoBackward.apply
+_attach_function: Callable[..., Any] = _Backward.apply
 
 
 def refuse_backward_when_traced(kernel: str, written: Sequence[Any], given: Sequence[Any]) -> None:
