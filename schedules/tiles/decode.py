@@ -38,7 +38,7 @@ class DecodeTiles:
             raise ValueError(f"{self.waves} waves are no multiple of 'bands' times 'slices'")
 
     @property
-    def ways(self) -> int:
+    def key_splits(self) -> int:
         """Waves, or sets of waves, that see different keys."""
         return self.waves // (self.bands * self.slices)
 
@@ -48,13 +48,13 @@ class DecodeTiles:
         return self.bands * self.rows
 
     @property
-    def stride(self) -> int:
+    def chunk(self) -> int:
         """Segments start at multiples of this many keys."""
-        return max(self.ways * self.keys, self.waves * self.dot_keys)
+        return max(self.key_splits * self.keys, self.waves * self.dot_keys)
 
     @property
-    def fewest_strides(self) -> int:
-        return max(-(-self.shortest // self.stride), 1)
+    def min_chunks(self) -> int:
+        return max(-(-self.shortest // self.chunk), 1)
 
     def for_dots(self, group: int) -> DecodeTiles:
         """The tiles for a single query: no row is padding, and every wave has its own keys."""
@@ -138,7 +138,7 @@ def decode_tiles(
     fewest_rows = min(instruction.size("n") for instruction in chip.matrix)
     rows = fewest_rows if group * MOST_QUERIES <= fewest_rows else tiles.rows
     bands = 1
-    while bands * rows < group and bands < tiles.ways:  # so that a group reads its keys once
+    while bands * rows < group and bands < tiles.key_splits:  # so that a group reads its keys once
         bands *= 2
     return replace(
         tiles,
@@ -170,11 +170,11 @@ def split(
     Longer ones are still served rightly, in as many segments as these would have.
     """
     slots = max(compute_units * tiles.resident * tiles.heads // kv_heads, 1)
-    most = max(min(longest // (tiles.fewest_strides * tiles.stride), slots), 1)
+    most = max(min(longest // (tiles.min_chunks * tiles.chunk), slots), 1)
     return Split(slots, min(sequences * most, sequences + slots - 1), most)
 
 
-def spare_turns(tiles: DecodeTiles, group: int, queries: int, tokens: int) -> int:
+def extra_passes(tiles: DecodeTiles, group: int, queries: int, tokens: int) -> int:
     """The further workgroups that a batch can need if its sequences exceed `queries` after all."""
     rows = -(-queries * group // tiles.block) * tiles.block
     return max(tokens * group - 1, 0) // rows

@@ -75,7 +75,7 @@ def launch(call: Call, queries: int, mixed: bool = False) -> None:
     records = torch.empty((count, RECORD), dtype=torch.int32, device=device)
     limit = queries if mixed else _ANY_COUNT
     if config.page_size and not mixed:
-        workgroups += schedule.spare_turns(tiles, config.group, queries, tensors["q"].shape[0])
+        workgroups += schedule.extra_passes(tiles, config.group, queries, tensors["q"].shape[0])
     segments(limit, workgroups, most, *call.arguments, partials, records)
     if most > 1:
         whole = schedule.merges_whole_rows(units, count * queries * heads, config.value_size, most)
@@ -98,7 +98,7 @@ def _longest(call: Call, tiles: DecodeTiles) -> int:
     else:
         longest = tensors["k"].shape[2]
     if call.window:
-        longest = min(longest, call.window + MOST_QUERIES + tiles.stride)
+        longest = min(longest, call.window + MOST_QUERIES + tiles.chunk)
     # The caller's figure is heeded only where it saves the merge.
     said = call.max_seqlen_k
     if said is not None and said <= tiles.shortest < longest:

@@ -16,11 +16,11 @@ def merge(dtype: str, size: int, parts: int) -> Any:
         shape, kind, align = ((rows, size), dtype, 16) if "out" in name else ((rows,), "float32", 4)
         return [T.arg(f"{name}{n}", T.Buffer(shape, kind, align=align)) for n in range(count)]
 
-    def top(lses: list[Any], r: Any) -> Any:
+    def max_lse(lses: list[Any], r: Any) -> Any:
         return functools.reduce(T.max, (lse[r] for lse in lses), T.min_value("float32"))
 
     def weights(lses: list[Any], r: Any) -> list[Any]:
-        return [T.exp(lse[r] - top(lses, r)) for lse in lses]
+        return [T.exp(lse[r] - max_lse(lses, r)) for lse in lses]
 
     def mean(outs: list[Any], lses: list[Any], r: Any, d: Any) -> Any:
         total = sum(weights(lses, r))
@@ -43,6 +43,6 @@ def merge(dtype: str, size: int, parts: int) -> Any:
                     for r in range(ROWS):
                         row = T.meta_var(bx * ROWS + r)
                         if row < rows:
-                            LSE[row] = top(lses, row) + T.log(sum(weights(lses, row)))
+                            LSE[row] = max_lse(lses, row) + T.log(sum(weights(lses, row)))
 
     return merge_attention

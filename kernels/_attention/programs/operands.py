@@ -36,10 +36,10 @@ def _clamp(index: Expr, last: Expr) -> Expr:
 
 
 class Operands:
-    """Made at the top of a program, this declares the parameters for `Call.arguments`.
+    """Made at the row_max of a program, this declares the parameters for `Call.arguments`.
 
-    A `token` counts from its sequence's first query, and a `key` from its first key. `start`,
-    `queries`, `length` and `past` read memory, so keep what they return in scalars.
+    A `token` counts from its sequence's first query, and a `key` from its first key.
+    `first_token`, `queries`, `length` and `past` read memory, so keep what they return in scalars.
     """
 
     def __init__(self, config: Config) -> None:
@@ -79,7 +79,7 @@ class Operands:
         for condition in self._assumptions:
             T.evaluate(T.assume(condition))
         # The start of a running maximum. It is finite, so that a row without keys gives no NaN.
-        self.lowest = T.float32(-1e30) if c.plain else T.min_value("float32")
+        self.lowest_score = T.float32(-1e30) if c.plain else T.min_value("float32")
 
     def _size(self, name: str) -> Expr:
         return self._inputs.setdefault(name, tirx.Var(name, "int32"))
@@ -101,21 +101,23 @@ class Operands:
 
     # Where things are. Whatever the lengths and the table hold, every access stays in its tensor.
 
-    def start(self, seq: Expr) -> Expr:
+    def first_token(self, seq: Expr) -> Expr:
         """The queries of all earlier sequences; `seq` may be one past the last."""
         if self.config.page_size:
             return _clamp(self._starts[seq], self.tokens)
         return seq * self._queries
 
     def queries(self, seq: Expr) -> Expr:
-        return self.start(seq + 1) - self.start(seq) if self.config.page_size else self._queries
+        if not self.config.page_size:
+            return self._queries
+        return self.first_token(seq + 1) - self.first_token(seq)
 
     def length(self, seq: Expr) -> Expr:
         """The keys that can be read."""
         if not self.config.page_size:
             return self._keys
-        room = self._width * self.config.page_size * T.min(self._pages, 1)
-        return _clamp(self._lengths[seq], room)
+        capacity = self._width * self.config.page_size * T.min(self._pages, 1)
+        return _clamp(self._lengths[seq], capacity)
 
     def past(self, seq: Expr) -> Expr:
         """The position of the first query. It is negative if there are more queries than keys."""
@@ -123,40 +125,42 @@ class Operands:
             return T.int32(0)
         return T.max(self._lengths[seq], 0) - self.queries(seq)
 
-    def begin(self, first: Expr) -> Expr:
+    def key_begin(self, first: Expr) -> Expr:
         """The first key that a query at position `first` or later sees."""
         return T.max(first - self._inputs["window"] + 1, 0) if self.config.windowed else T.int32(0)
 
-    def end(self, last: Expr, length: Expr) -> Expr:
+    def key_end(self, last: Expr, length: Expr) -> Expr:
         """One past the last key that a query at position `last` or earlier sees."""
         if self.config.causal:
             return T.min(last + 1, length)
         return T.min(last + self._inputs["window"], length) if self.config.windowed else length
 
-    def row(self, seq: Expr, start: Expr, token: Expr, head: Expr, *d: Expr) -> tuple[Expr, ...]:
+    def index(
+        self, seq: Expr, first_token: Expr, token: Expr, head: Expr, *d: Expr
+    ) -> tuple[Expr, ...]:
         """Indices into Q and O, or without `d` into LSE."""
-        return (start + token, head, *d) if self.config.page_size else (seq, head, token, *d)
+        return (first_token + token, head, *d) if self.config.page_size else (seq, head, token, *d)
 
-    def _cached(self, cache: Any, seq: Expr, key: Expr, kv: Expr, d: Expr) -> Expr:
+    def _cached(self, cache: Any, seq: Expr, key: Expr, kv_head: Expr, d: Expr) -> Expr:
         if not (size := self.config.page_size):
-            return T.cast(cache[seq, kv, key, d], self.config.dtype)
+            return T.cast(cache[seq, kv_head, key, d], self.config.dtype)
         # Unsigned, one minimum also catches the -1 of an unused entry.
         entry, last = self._table[seq, key // size], self._pages - 1
         page = T.cast(T.min(T.cast(entry, "uint32"), T.cast(last, "uint32")), "int64")
-        return T.cast(cache[page, key % size, kv, d], self.config.dtype)
+        return T.cast(cache[page, key % size, kv_head, d], self.config.dtype)
 
-    def key(self, seq: Expr, key: Expr, kv: Expr, d: Expr) -> Expr:
-        """An element of K in the products' type. Read it only between `begin` and `end`."""
-        element = self._cached(self.K, seq, key, kv, d)
+    def key(self, seq: Expr, key: Expr, kv_head: Expr, d: Expr) -> Expr:
+        """An element of K in the products' type. Read it from `key_begin` to `key_end` only."""
+        element = self._cached(self.K, seq, key, kv_head, d)
         if not self._hides_values:
             return element
         for offset in range(0, self.config.value_size, self.config.size):
-            value = self._cached(self.V, seq, key, kv, (offset + d) % self.config.value_size)
+            value = self._cached(self.V, seq, key, kv_head, (offset + d) % self.config.value_size)
             element = T.if_then_else(self._is_finite(value), element, T.cast(math.nan, self.dtype))
         return element
 
-    def value(self, seq: Expr, key: Expr, kv: Expr, d: Expr) -> Expr:
-        element = self._cached(self.V, seq, key, kv, d)
+    def value(self, seq: Expr, key: Expr, kv_head: Expr, d: Expr) -> Expr:
+        element = self._cached(self.V, seq, key, kv_head, d)
         if not self._hides_values:
             return element
         return T.if_then_else(self._is_finite(element), element, T.cast(0, self.dtype))
@@ -179,12 +183,20 @@ class Operands:
     # The softmax. Scores and their maxima are in a unit that only these methods know.
 
     def score(
-        self, product: Expr, seq: Expr, head: Expr, token: Expr, key: Expr, past: Expr, end: Expr
+        self,
+        product: Expr,
+        *,
+        seq: Expr,
+        head: Expr,
+        token: Expr,
+        key: Expr,
+        past: Expr,
+        key_end: Expr,
     ) -> Expr:
-        """The score for q . k, with every option applied; -inf if hidden or from `end` on."""
+        """The score for q . k, with every option applied; -inf if hidden or from `key_end` on."""
         c = self.config
         where = {"sequence": seq, "head": head, "query": past + token, "key": key}
-        inputs = {**self._inputs, **where, "past": past, "end": end, "score": product}
+        inputs = {**self._inputs, **where, "past": past, "end": key_end, "score": product}
         if not c.plain:
             inputs["score"] = product * (self._inputs["scale"] * self._scalar("k_descale"))
             inputs["score"] = self._evaluate(c.score, inputs)
@@ -198,40 +210,40 @@ class Operands:
     def _unit(self) -> Expr:
         return self._inputs["scale"] * T.float32(LOG2_E) if self.config.plain else T.float32(LOG2_E)
 
-    def raised(self, top: Expr, most: Expr) -> Expr:
+    def lagging_max(self, old_max: Expr, new_max: Expr) -> Expr:
         """The new maximum. It lags by up to a factor of 256, so that most steps rescale nothing."""
-        return T.if_then_else((most - top) * self._unit > 8, most, top)
+        return T.if_then_else((new_max - old_max) * self._unit > 8, new_max, old_max)
 
-    def decay(self, score: Expr, top: Expr) -> Expr:
-        """exp(score - top), which is exactly 1 if they are equal."""
-        return T.exp2((score - top) * self._unit)
+    def rescale(self, old_max: Expr, new_max: Expr) -> Expr:
+        """exp(old_max - new_max), which is exactly 1 if they are equal."""
+        return T.exp2((old_max - new_max) * self._unit)
 
-    def weight(self, score: Expr, top: Expr) -> Expr:
-        """`decay`, in one instruction less where that is safe."""
+    def weight(self, score: Expr, row_max: Expr) -> Expr:
+        """exp(score - row_max), in one instruction less than `rescale` where that is safe."""
         if self.config.plain:
-            return T.exp2(score * self._unit - top * self._unit)
-        return self.decay(score, top)
+            return T.exp2(score * self._unit - row_max * self._unit)
+        return self.rescale(score, row_max)
 
-    def _logit(self, top: Expr) -> Expr:
-        return top * self._inputs["scale"] if self.config.plain else top
+    def _logit(self, row_max: Expr) -> Expr:
+        return row_max * self._inputs["scale"] if self.config.plain else row_max
 
-    def normalizer(self, top: Expr, total: Expr, head: Expr, sink: Expr = True) -> Expr:
-        """What turns a row's weighted sum into its output. It counts the sink, if `sink`."""
-        whole = total
+    def normalizer(self, row_max: Expr, row_sum: Expr, head: Expr, with_sink: Expr = True) -> Expr:
+        """What turns a row's weighted sum into its output."""
+        denominator = row_sum
         if "sinks" in self._tables:
-            whole = total + T.exp(self._sink(head, sink) - self._logit(top))
-        return T.if_then_else(total > 0, self._scalar("v_descale") / whole, T.float32(0))
+            denominator = row_sum + T.exp(self._sink(head, with_sink) - self._logit(row_max))
+        return T.if_then_else(row_sum > 0, self._scalar("v_descale") / denominator, T.float32(0))
 
-    def log_sum_exp(self, top: Expr, total: Expr, head: Expr, sink: Expr = True) -> Expr:
-        keys = self._logit(top) + T.log(total)
+    def log_sum_exp(self, row_max: Expr, row_sum: Expr, head: Expr, with_sink: Expr = True) -> Expr:
+        keys = self._logit(row_max) + T.log(row_sum)
         if "sinks" not in self._tables:
             return keys
-        sink = self._sink(head, sink)
-        most = T.max(T.max(keys, sink), T.min_value("float32"))
-        return most + T.log(T.exp(keys - most) + T.exp(sink - most))
+        sink = self._sink(head, with_sink)
+        larger = T.max(T.max(keys, sink), T.min_value("float32"))
+        return larger + T.log(T.exp(keys - larger) + T.exp(sink - larger))
 
-    def _sink(self, head: Expr, counts: Expr) -> Expr:
-        return T.if_then_else(counts, self._read("sinks", [head], "float32"), T.float32("-inf"))
+    def _sink(self, head: Expr, with_sink: Expr) -> Expr:
+        return T.if_then_else(with_sink, self._read("sinks", [head], "float32"), T.float32("-inf"))
 
     def _scalar(self, name: str) -> Expr:
         if name not in self._tables:
