@@ -9,6 +9,7 @@ from memhammer.specialize import current_arch, jit
 if TYPE_CHECKING:
     from memhammer import kernels, schedules
     from memhammer.compiler import compile, lower
+    from memhammer.printing import device_print
     from memhammer.runtime.bundle import load_bundle
     from memhammer.simulation import simulate
     from memhammer.tvm_pipeline import target
@@ -23,6 +24,7 @@ __all__ = [
     "as_view",
     "compile",
     "current_arch",
+    "device_print",
     "interpret_memory",
     "jit",
     "kernels",
@@ -39,6 +41,7 @@ _lazy.export(
         "View": "views",
         "as_view": "views",
         "compile": "compiler",
+        "device_print": "printing",
         "interpret_memory": "views",
         "kernels": "",
         "load_bundle": "runtime.bundle",

@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
+from memhammer._tvm_messages import explain_scalars_in_blocks
+
 
 def _pipeline() -> Any:
     return importlib.import_module("memhammer.tvm_pipeline").pipeline()
@@ -17,6 +19,7 @@ def _pipeline() -> Any:
 
 def _register() -> None:
     sys.modules["tvm"].tirx.register_tir_pipeline("memhammer", _pipeline)
+    explain_scalars_in_blocks(importlib.import_module("tvm.s_tir.analysis"))
 
 
 class _AfterTvm(importlib.abc.MetaPathFinder):

@@ -17,6 +17,7 @@ from memhammer.arch import Arch, lookup
 from memhammer.errors import CompileError, CompileWarning, issue
 from memhammer.frontend import read_kernel
 from memhammer.ir.lowered import ARCH, SIGNATURE, Frame
+from memhammer.ir.probes import print_warnings
 from memhammer.ir.read import read_function
 from memhammer.ir.stmt import Function
 from memhammer.ir.write import write_function
@@ -103,7 +104,8 @@ class Build:
 
     @property
     def warnings(self) -> tuple[CompileWarning, ...]:
-        return () if self.is_lowered else tuple(getattr(self.plan, "warnings", ()))
+        planned = () if self.is_lowered else getattr(self.plan, "warnings", ())
+        return (*planned, *print_warnings(self.function))
 
     @_Stage
     def lowered(self) -> tirx.PrimFunc:

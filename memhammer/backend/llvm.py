@@ -122,6 +122,10 @@ class Generator(Arithmetic):
                     self._define(name, value)
                 case Store(buffer, (index,), value):
                     self.store(buffer, index, self.expr(value), value.dtype)
+                case Effect(call) if call.value == intrinsics.PRINT:
+                    pass  # the compiler warns of this
+                case Effect(call) if call.value == intrinsics.ASSERTION_FAILED:
+                    self.call("void", "llvm.trap")
                 case Effect(call):
                     self.intrinsic(call)
                 case If(condition, otherwise):

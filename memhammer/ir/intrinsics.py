@@ -18,6 +18,10 @@ AWAIT_STREAM = "await_stream"
 
 PRIORITY = "priority"  # (level) a hint: of two waves that could run, the higher goes first
 
+# (probe, field, index, value) One field of what a probe reports; see `probes.py`.
+PRINT = "print_field"  # does nothing on a GPU
+ASSERTION_FAILED = "assertion_failed"  # traps on a GPU
+
 RECIPROCAL = "reciprocal"  # (float32) to about one unit in the last place
 DOT2 = "dot2"  # (pair, pair, float32) the float32 plus the pairs' dot product
 

@@ -10,7 +10,7 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from memhammer.ir import dtypes, intrinsics, ops
+from memhammer.ir import dtypes, intrinsics, ops, probes
 from memhammer.ir.expr import Buffer, Expr, const, like, var, var_like
 from memhammer.ir.expr import node as new_node
 from memhammer.ir.stmt import (
@@ -60,6 +60,10 @@ def _op_name(node: Any) -> str:
     return str(node.op.name).partition(".")[2] if is_call else ""
 
 
+def _is_print(node: Any) -> bool:
+    return _op_name(node) == "call_extern" and node.args[0].value == probes.PRINT
+
+
 def _dtype(node: Any) -> str:
     return str(getattr(node.ty, "dtype", "")) or "void"
 
@@ -103,7 +107,9 @@ class _Reader:
         attrs = {str(key): value for key, value in (func.attrs or {}).items()}
         assumptions = tuple(_renamed(check, rename) for check in checks if check is not ops.TRUE)
         name = str(attrs.get("global_symbol", name))
-        return Function(name, params, self.body(func.body), assumptions, attrs)
+        return Function(
+            name, params, probes.reports_as_stores(self.body(func.body)), assumptions, attrs
+        )
 
     def _learn(self, condition: Expr) -> None:
         if condition.op not in ops.COMPARISONS:
@@ -224,6 +230,13 @@ class _Reader:
                 yield Jump("exit" if kind == "Return" else kind.lower(), site=site)
             case "Evaluate" if _op_name(node.value) in _JUMPS:
                 yield Jump(_JUMPS[_op_name(node.value)], site=site)
+            case "AssertStmt" if not any(map(node.condition.same_as, self.assumed)):
+                message = "".join(str(part.value) for part in node.message_parts)
+                failure = probes.Report(message, fails=True, site=site)
+                yield If(ops.negate(self.expr(node.condition)), body=(failure,), site=site)
+            case "Evaluate" if _is_print(node.value):
+                _, text, *values = node.value.args
+                yield probes.printed(str(text.value), tuple(map(self.expr, values)), site)
             case "AssertStmt" | "Evaluate" if (
                 kind == "AssertStmt" or _op_name(node.value) == "assume"
             ):

@@ -6,7 +6,7 @@ import json
 from typing import Any
 
 from memhammer.errors import CompileError
-from memhammer.ir import intrinsics, ops
+from memhammer.ir import intrinsics, ops, probes
 from memhammer.ir.expr import Buffer, Expr, const, var
 from memhammer.ir.lowered import ARCH, SIGNATURE, symbols_of
 from memhammer.ir.stmt import Alloc, Body, Effect, For, Function, Let
@@ -28,13 +28,14 @@ def lower_plan(plan: Plan) -> Function:
     indices, lets = _thread_indices(plan)
     waits = [Effect(ops.call(intrinsics.AWAIT_STREAM, "void"))] * _launches_early(plan)
     body: Body = (*map(Alloc, tiles), *lets, *waits, *context.emitter.body)
+    body, probe_attrs = probes.stores_as_calls(body)
     body = name_common_values(without_unused(body))
     for thread, index in reversed(indices.items()):
         body = (For(index, const(index.extent), thread, body=body),)
     for thread, (index, extent) in reversed(list(plan.kernel.grid.items())):
         body = (For(index, extent, thread, body=body),)
     params = [context.flat[p] if isinstance(p, Buffer) else p for p in source.params]
-    attrs = {ARCH: plan.arch.name, SIGNATURE: json.dumps(_signature(plan, context))}
+    attrs = {ARCH: plan.arch.name, SIGNATURE: json.dumps(_signature(plan, context)), **probe_attrs}
     name = source.name + "_kernel" * (source.name in _RESERVED)
     return Function(name, (*params, *symbols_of(source)), body, source.assumptions, attrs)
 

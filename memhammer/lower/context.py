@@ -7,6 +7,7 @@ from collections.abc import Hashable, Mapping, Sequence
 
 from memhammer.ir import dtypes, ops
 from memhammer.ir.expr import Buffer, Expr, const, var
+from memhammer.ir.probes import ProbeBuffer
 from memhammer.ir.stmt import statements
 from memhammer.lower.addresses import shared_offset, slot_offset
 from memhammer.lower.emitter import Emitter
@@ -34,7 +35,8 @@ class Context:
             )
             for buffer, tile in plan.shared.items()
         }
-        for param in plan.kernel.function.params:
+        probes = (buffer for buffer in self.written if isinstance(buffer, ProbeBuffer))
+        for param in (*plan.kernel.function.params, *probes):
             if isinstance(param, Buffer):
                 self.flat[param] = dataclasses.replace(param, shape=(_span(param),), strides=())
         self.alignment: dict[Buffer, int] = {}  # that the widest access to each argument needs

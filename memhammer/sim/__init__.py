@@ -11,8 +11,10 @@ import numpy as np
 from memhammer.arch import Arch
 from memhammer.ir.expr import Buffer
 from memhammer.ir.lowered import Frame
+from memhammer.ir.probes import probes_of
 from memhammer.ir.stmt import Function, buffers_written, statements
 from memhammer.sim.memory import GlobalBuffer
+from memhammer.sim.probes import ProbeLog
 from memhammer.sim.signals import SignallingMachine
 from memhammer.sim.threads import Threads
 
@@ -34,7 +36,12 @@ def run(function: Function, arch: Arch, grid: Sequence[int], args: Sequence[Any]
             scalars[param] = np.array([arg])
     step = max(min(_THREADS_AT_ONCE // frame.threads, _LDS_AT_ONCE // max(frame.lds_bytes, 1)), 1)
     groups, conflicts = range(math.prod(grid)), 0
-    for first in groups[::step]:
-        threads = Threads(function.name, grid, frame.block, arch.wave, groups[first : first + step])
-        conflicts += SignallingMachine(frame, arch, threads, memory, scalars).run()
+    log = ProbeLog(probes_of(function))
+    try:
+        for first in groups[::step]:
+            batch = groups[first : first + step]
+            threads = Threads(function.name, grid, frame.block, arch.wave, batch)
+            conflicts += SignallingMachine(frame, arch, threads, memory, scalars, log).run()
+    finally:  # what was printed before a fault is what explains it
+        log.print_lines()
     return conflicts

@@ -16,6 +16,7 @@ from memhammer.ir.stmt import Alloc, Body, Effect, For, If, Jump, Let, Store, Wh
 from memhammer.sim import background, values, waves
 from memhammer.sim.background import GROUP_THREADS, Queue
 from memhammer.sim.memory import Access, GlobalBuffer, SharedMemory
+from memhammer.sim.probes import ProbeLog
 from memhammer.sim.threads import Threads
 from memhammer.sim.values import Array, Mask, numpy_type
 
@@ -30,10 +31,11 @@ class Machine:
         threads: Threads,
         memory: Mapping[Buffer, GlobalBuffer],
         scalars: Mapping[Expr, Array],
+        log: ProbeLog,
     ) -> None:
         self.frame, self.arch, self.threads, self.memory = frame, arch, threads, memory
         self.shared = self.MEMORY(frame.shared, frame.lds_bytes, threads, arch)
-        self.names = dict(scalars)
+        self.names, self.log = dict(scalars), log
         for thread, index in frame.indices.items():
             self.names[index] = threads.indices[thread].astype(numpy_type(index.dtype))
         self.registers: dict[Buffer, list[Array]] = {}
@@ -201,6 +203,9 @@ class Machine:
                             self.shared.read(access, by_all=True)
             case intrinsics.PRIORITY | intrinsics.AWAIT_STREAM:
                 pass  # waves run in step here, and kernels one after another
+            case intrinsics.PRINT | intrinsics.ASSERTION_FAILED:
+                index, value = (self._value(arg, mask) for arg in args[2:])
+                self.log.add(self.threads, mask, args[0].value, args[1].value, index, value)
             case intrinsics.COPY_ASYNC:
                 self._copy(mask, *args)
             case intrinsics.COPY_IN_ORDER:

@@ -4,7 +4,8 @@ A sequence has a row for each of its tokens and each query head that shares a kv
 takes BLOCK of those rows, and walks over the keys that they see, KEYS at a time.
 """
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from tvm.script import tirx as T
 
@@ -16,7 +17,8 @@ from memhammer.schedules.tiles.prefill import AttentionTiles, padded
 GRID_ROWS = 65535  # the most that blockIdx.y may count
 
 
-class QueryTile(NamedTuple):
+@dataclass(frozen=True)
+class QueryTile:
     """One workgroup's work. Its methods take a row `r` of the tile."""
 
     args: Operands

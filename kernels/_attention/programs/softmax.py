@@ -9,10 +9,12 @@ For each row of scores, a wave keeps
 A row may have several indices: decode's tiles have one for the kv head too.
 """
 
+from typing import Any
+
 from tvm.script import tirx as T
 
 
-def _rows_of(vector):
+def _rows_of(vector: Any) -> Any:
     """The last loop runs once. It is there because `T.grid` gives no tuple for a single loop."""
     return T.grid(*vector.shape, 1)
 
