@@ -68,7 +68,9 @@ def scalar(param: Param, value: Any) -> np.generic:
             f"not {type(value).__name__}"
         )
     with contextlib.suppress(OverflowError), np.errstate(over="ignore"):
-        held: np.generic = numpy_type(param.dtype).type(value if whole else float(value))
+        # NumPy 1 warns of an integer that wraps in a constructor, and not of one in a cast.
+        given = np.array(value if whole else float(value))
+        held: np.generic = given.astype(numpy_type(param.dtype)).flat[0]
         if held.item() == value or (not whole and math.isfinite(value) == np.isfinite(held)):
             return held
     raise ValueError(f"'{param.name}' is {value}, which does not fit {param.dtype}")
