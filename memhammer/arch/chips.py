@@ -29,6 +29,8 @@ class Arch:
     product_priority: bool = False  # its matrix units run beside its vector units
     scalar_loads: bool = False  # what all lanes share is loaded apart from their own loads
     early_launch: bool = False  # a grid can be set up while the stream's previous one runs
+    products_flush: bool = False  # its matrix and dot2 instructions take subnormals for zero
+    flushing_functions: tuple[str, ...] = ("exp2", "reciprocal", "rsqrt")  # and so do these
     features: frozenset[str] = frozenset()  # instructions that only the back end asks about
     max_threads: int = 1024
 
@@ -43,9 +45,10 @@ _CDNA2 = Arch(
     instructions.MFMA,
     dot2=("float16",),
     product_priority=True,
+    products_flush=True,
     scalar_loads=True,
 )
-_CDNA3 = replace(_CDNA2, name="gfx942", family="cdna3")
+_CDNA3 = replace(_CDNA2, name="gfx942", family="cdna3", products_flush=False)
 _CDNA4 = replace(
     _CDNA3,
     name="gfx950",
@@ -69,10 +72,15 @@ _RDNA3 = Arch(
     instructions.WMMA_RDNA3,
     dot2=("float16", "bfloat16"),
     scalar_loads=True,
-    features=frozenset({"row_xmask", "permlanex16"}),
+    features=frozenset({"row_xmask", "permlanex16", "store_counter"}),
 )
 _RDNA4 = replace(
-    _RDNA3, name="gfx1201", family="rdna4", banks=banks.PLAIN_BANKS, matrix=instructions.WMMA_RDNA4
+    _RDNA3,
+    name="gfx1201",
+    family="rdna4",
+    banks=banks.PLAIN_BANKS,
+    matrix=instructions.WMMA_RDNA4,
+    features=_RDNA3.features | {"split_counters"},
 )
 _AMPERE = Arch(
     "sm_80",
@@ -84,6 +92,7 @@ _AMPERE = Arch(
     instructions.MMA_SYNC,
     collective_loads=instructions.LDMATRIX,
     async_copy_bytes=(4, 8, 16),
+    flushing_functions=("exp2", "reciprocal"),
 )
 _HOPPER = replace(_AMPERE, name="sm_90", family="hopper", lds_bytes=227 * KIB, early_launch=True)
 

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 
 from memhammer.arch import MatrixInstruction
 from memhammer.backend.amd_lanes import AmdLanes
+from memhammer.backend.amd_waits import barrier_note
 from memhammer.backend.arithmetic import Value, i32, llvm_type
 from memhammer.errors import CompileError
 from memhammer.ir import dtypes, intrinsics
 from memhammer.ir.expr import Expr
+from memhammer.ir.stmt import Effect, statements
 
 _NO = Value("i1", "false")
-_NO_LOADS_LEFT = 0x0F70  # vmcnt(0), with the other counters at their maximum
+# Operands of s_waitcnt: vmcnt(0) or lgkmcnt(0), with the other counters at their maximum.
+_NO_LOADS_LEFT, _NO_LDS_LEFT, _GFX11_NO_LDS_LEFT = 0x0F70, 0xC07F, 0xFC07
 _BUFFER_BYTES, _RAW_BUFFER = (1 << 31) - 1, 0x20000  # a resource's size and format word
 # We place the waits for copies to LDS. Unless told so, LLVM waits for all of them at every read.
 _NOT_A_COPY = ", !alias.scope !8, !noalias !6"
@@ -62,10 +66,11 @@ class AmdGenerator(AmdLanes):
                 return self.bitcast(words, llvm_type(call.dtype))
         match name:
             case intrinsics.BARRIER | intrinsics.GLOBAL_BARRIER:
-                only_lds = ", !mmra !3" * (name == intrinsics.BARRIER)
-                return self._fenced("workgroup", "llvm.amdgcn.s.barrier", only_lds)
+                return self._barrier(publishes_global=name == intrinsics.GLOBAL_BARRIER)
             case intrinsics.WAVE_SYNC:
-                return self._fenced("wavefront", "llvm.amdgcn.wave.barrier", "")
+                self.do('fence syncscope("wavefront") release')
+                self.call("void", "llvm.amdgcn.wave.barrier")
+                return self.make("void", 'fence syncscope("wavefront") acquire')
             case intrinsics.COPY_IN_ORDER:
                 return self._copy_to_lds(dtypes.size(call.args[0].value.dtype), *args)
             case intrinsics.PRIORITY:
@@ -147,12 +152,35 @@ class AmdGenerator(AmdLanes):
         self.lines[-1] += ", !alias.scope !6"
         return done
 
-    def _fenced(self, scope: str, barrier: str, note: str) -> Value:
-        """Without the fences, nothing waits for a store before the barrier."""
-        self.do(f'fence syncscope("{scope}") release{note}')
-        done = self.call("void", barrier)
-        self.do(f'fence syncscope("{scope}") acquire{note}')
-        return done
+    def _barrier(self, publishes_global: bool) -> Value:
+        """The fences keep LLVM from moving accesses across it."""
+        only_lds = "" if publishes_global else ", !mmra !3"
+        self.do(f'fence syncscope("workgroup") release{only_lds}')
+        if self.frame.threads > self.arch.wave:  # a single wave's barrier leaves no instruction
+            self._wait_for_accesses(publishes_global)
+        self.call("void", "llvm.amdgcn.s.barrier")
+        return self.make("void", f'fence syncscope("workgroup") acquire{only_lds}')
+
+    def _wait_for_accesses(self, publishes_global: bool) -> None:
+        """A fence implies these waits, but LLVM 22 drops them where the barrier heads a loop."""
+        if "split_counters" in self.arch.features:
+            self.call("void", "llvm.amdgcn.s.wait.dscnt", Value("i16", "0"))
+            global_waits = ["s_wait_loadcnt 0x0", "s_wait_storecnt 0x0"]
+        elif "store_counter" in self.arch.features:
+            self.call("void", "llvm.amdgcn.s.waitcnt", i32(_GFX11_NO_LDS_LEFT))
+            global_waits = ["s_waitcnt vmcnt(0)", "s_waitcnt_vscnt null, 0x0"]
+        else:
+            counts = _NO_LDS_LEFT & _NO_LOADS_LEFT if self._copies_to_lds else _NO_LDS_LEFT
+            self.call("void", "llvm.amdgcn.s.waitcnt", i32(counts))
+            global_waits = []  # a workgroup's waves share one cache, which keeps their order
+        if publishes_global and global_waits:
+            text = "\\0A\\09".join([*global_waits, barrier_note(publishes_global=True)])
+            self.do(f'call void asm sideeffect "{text}", "~{{memory}}"() convergent nounwind')
+
+    @functools.cached_property
+    def _copies_to_lds(self) -> bool:
+        effects = (stmt for stmt in statements(self.frame.body) if isinstance(stmt, Effect))
+        return any(effect.value.value == intrinsics.COPY_IN_ORDER for effect in effects)
 
     def _matrix(self, instruction: MatrixInstruction, a: Value, b: Value, c: Value) -> Value:
         a, b = (self.bitcast(x, f"<{instruction.a.count} x {instruction.carrier}>") for x in (a, b))

@@ -18,6 +18,7 @@ import tvm_ffi
 
 from memhammer._files import scratch_folder
 from memhammer.arch import Arch
+from memhammer.backend.amd_waits import check_waits
 
 STOCK_BUILDERS = {
     name: tvm_ffi.get_global_func(f"target.build.{name}") for name in ("rocm", "cuda", "nvptx")
@@ -72,7 +73,9 @@ def build(
             _callback("tvm_callback_rocm_bitcode_path", libraries),
             _callback("tvm_callback_rocm_link", lambda code: link(bytes(code))),
         ):
-            return STOCK_BUILDERS["rocm"](module, tvm.target.Target({"kind": "llvm", **options}))
+            built = STOCK_BUILDERS["rocm"](module, tvm.target.Target({"kind": "llvm", **options}))
+    check_waits(assembly_of(built, arch), arch)
+    return built
 
 
 def assembly_of(module: tvm.runtime.Module, arch: Arch) -> str:
