@@ -21,9 +21,10 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A test that calls `emulator()` itself needs no marker of its own."""
+    """A test that calls `emulator()` itself needs no marker, unless it takes `emulated`."""
     for item in items:
-        if "emulator" in inspect.unwrap(item.function).__code__.co_names:
+        marks_itself = "emulated" in item.fixturenames
+        if "emulator" in inspect.unwrap(item.function).__code__.co_names and not marks_itself:
             item.add_marker("machine_code")
 
 

@@ -51,6 +51,7 @@ class Arithmetic:
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.metadata: list[str] = []
+        self.added_products: set[Expr] = set()
         self._names = itertools.count()
 
     def do(self, text: str) -> None:
@@ -119,10 +120,20 @@ class Arithmetic:
         dtype = expr.args[0].dtype
         if not dtypes.is_float(dtype):
             return self._integer(expr, *args)
+        if dtype in _NATIVE and expr in self.added_products:
+            return self.unfused_product(*args)
         if dtype in _NATIVE:
             return self._float(expr.op, *args)
         result = self._float(expr.op, *(self.convert(arg, dtype, "float32") for arg in args))
         return result if expr.dtype == "bool" else self.convert(result, "float32", dtype)
+
+    def unfused_product(self, a: Value, b: Value) -> Value:
+        """`a * b`, rounded before anything is added to it.
+
+        No fusion sees through `canonicalize`, and a product needs no instruction for it.
+        (`llvm.arithmetic.fence` aborts AMD's code generator on values that all lanes share.)
+        """
+        return self.call(a.type, "llvm.canonicalize", self._float("mul", a, b))
 
     def _float(self, op: str, a: Value, b: Value) -> Value:
         if op in _FLOAT_TESTS:
@@ -134,9 +145,7 @@ class Arithmetic:
             return (
                 whole if op == "floordiv" else self._float("sub", a, self._float("mul", whole, b))
             )
-        # Fusing narrower floats would skip a rounding that shows in the result.
-        flags = "contract " if a.type != "half" else ""
-        return self.make(a.type, f"{_FLOAT_OPS[op]} {flags}{a}, {b.name}")
+        return self.make(a.type, f"{_FLOAT_OPS[op]} {a}, {b.name}")
 
     def _integer(self, expr: Expr, a: Value, b: Value) -> Value:
         op, (left, right) = expr.op, expr.args

@@ -14,6 +14,7 @@ from typing import ClassVar
 
 from memhammer.arch import Arch
 from memhammer.backend.arithmetic import Arithmetic, Value, llvm_type
+from memhammer.backend.contraction import added_products
 from memhammer.ir import dtypes, intrinsics, ops
 from memhammer.ir.expr import Buffer, Expr, from_terms, terms
 from memhammer.ir.lowered import Frame
@@ -48,6 +49,7 @@ class Generator(Arithmetic):
         super().__init__()
         self.function, self.arch, self.frame = function, arch, Frame.of(function)
         self.written = buffers_written(*statements(self.frame.body))
+        self.added_products = added_products(self.frame.body)
         # Until such a kernel's wait, others still write its inputs. Loads of what is declared
         # constant may move ahead of the wait, and come from a cache that it does not refresh.
         self.overlaps = any(

@@ -11,6 +11,7 @@ from memhammer.ir import intrinsics, ops
 from memhammer.ir.expr import Buffer, Expr
 
 _ALL_LANES = i32(-1)
+_FLOAT_KINDS = {"half": ("f16", "h"), "float": ("f32", "f"), "double": ("f64", "d")}
 _NATIVE_MATH = {
     "exp2": "ex2.approx.ftz.f32",
     "log2": "lg2.approx.f32",
@@ -113,6 +114,12 @@ class NvidiaGenerator(GroupProducts):
             mixed = self.make("i32", f"xor {mixed}, {self.make('i32', f'freeze {word}').name}")
         self.assembly("{ .reg .pred p; setp.eq.u32 p, $0, 1; @p nanosleep.u32 0; }", [mixed])
         return self.assembly("griddepcontrol.wait; griddepcontrol.launch_dependents;")[0]
+
+    def unfused_product(self, a: Value, b: Value) -> Value:
+        """ptxas fuses too, unless the rounding is spelled out."""
+        suffix, register = _FLOAT_KINDS[a.type]
+        code = f'asm "mul.rn.{suffix} $0, $1, $2;", "={register},{register},{register}"'
+        return self.make(a.type, f"call {a.type} {code}({a}, {b}) memory(none) nounwind")
 
     def opaque(self, word: Value) -> Value:
         return self.make(

@@ -11,6 +11,7 @@ from memhammer.ir.expr import Buffer, Expr, const, var
 from memhammer.ir.lowered import ARCH, SIGNATURE, symbols_of
 from memhammer.ir.stmt import Alloc, Body, Effect, For, Function, Let
 from memhammer.lower.context import Context
+from memhammer.lower.fusion import fuse_multiply_adds
 from memhammer.lower.naming import name_common_values, without_unused
 from memhammer.lower.steps import write_body
 from memhammer.plan import Plan
@@ -28,7 +29,7 @@ def lower_plan(plan: Plan) -> Function:
     indices, lets = _thread_indices(plan)
     waits = [Effect(ops.call(intrinsics.AWAIT_STREAM, "void"))] * _launches_early(plan)
     body: Body = (*map(Alloc, tiles), *lets, *waits, *context.emitter.body)
-    body = name_common_values(without_unused(body))
+    body = fuse_multiply_adds(name_common_values(without_unused(body)))
     for thread, index in reversed(indices.items()):
         body = (For(index, const(index.extent), thread, body=body),)
     for thread, (index, extent) in reversed(list(plan.kernel.grid.items())):

@@ -9,6 +9,7 @@ from memhammer.ir import dtypes, intrinsics, ops
 from memhammer.ir.expr import Expr, like
 
 _FLOAT64 = ("sqrt", "fabs", "fma", "floor", "ceil", "trunc", "nearbyint")
+_TAU_IN_FLOAT32 = 6.2831854820251465
 
 
 def _call(name: str, *args: Expr) -> Expr:
@@ -42,37 +43,73 @@ def _sigmoid(x: Expr, scale: float = 1) -> Expr:
     return _call(intrinsics.RECIPROCAL, _plus(_exp(x, -scale), 1))
 
 
+def _near_zero(x: Expr, limit: float, series: Expr, elsewhere: Expr) -> Expr:
+    """Formulas that cancel, and instructions with an absolute error, lose small results."""
+    return ops.select(ops.lt(_call("fabs", x), limit), series, elsewhere)
+
+
+def _odd_series(x: Expr, *coefficients: float) -> Expr:
+    return _times(x, _polynomial(_times(x, x), *coefficients))
+
+
 def _tanh(x: Expr) -> Expr:
-    """Near zero the usual formula cancels, and the series is exact to float32."""
-    series = _times(x, _polynomial(_times(x, x), 1, -1 / 3, 2 / 15))
-    return ops.select(ops.lt(_call("fabs", x), 0.125), series, _plus(_times(_sigmoid(x, 2), 2), -1))
+    series = _odd_series(x, 1, -1 / 3, 2 / 15)
+    return _near_zero(x, 0.125, series, _plus(_times(_sigmoid(x, 2), 2), -1))
+
+
+def _log1p(x: Expr) -> Expr:
+    series = _times(x, _polynomial(x, 1, -1 / 2, 1 / 3, -1 / 4, 1 / 5))
+    return _near_zero(x, 0.05, series, _log(_plus(x, 1)))
 
 
 def _copysign(x: Expr, sign: Expr) -> Expr:
-    negative = ops.lt(ops.reinterpret(sign, "int32"), 0)
-    return ops.select(negative, _times(_call("fabs", x), -1), _call("fabs", x))
+    return ops.select(_has_sign_bit(sign), _times(_call("fabs", x), -1), _call("fabs", x))
+
+
+def _has_sign_bit(x: Expr) -> Expr:
+    return ops.lt(ops.reinterpret(x, "int32"), 0)
 
 
 def _erf(x: Expr) -> Expr:
     """Abramowitz and Stegun 7.1.26, with an absolute error under 2e-7 before rounding."""
     t = _call(intrinsics.RECIPROCAL, _plus(_times(_call("fabs", x), 0.3275911), 1))
     tail = _polynomial(t, 0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
-    return _copysign(ops.binary("sub", like(1, x), _times(tail, _exp(_times(x, x), -1))), x)
+    size = ops.binary("sub", like(1, x), _times(tail, _exp(_times(x, x), -1)))
+    terms = (2 / math.sqrt(math.pi) / n for n in (1, -3, 10, -42, 216))
+    return _near_zero(x, 0.5, _odd_series(x, *terms), _copysign(size, x))
+
+
+def _within_a_turn(x: Expr) -> Expr:
+    """The instructions lose a bit each time that the angle doubles, so whole turns go first."""
+    turns = _call("nearbyint", _times(x, 1 / math.tau))
+    rest = _call("fma", turns, like(-_TAU_IN_FLOAT32, x), x)
+    return _call("fma", turns, like(_TAU_IN_FLOAT32 - math.tau, x), rest)
+
+
+def _sin(x: Expr) -> Expr:
+    series = _odd_series(x, 1, -1 / 6, 1 / 120)
+    return _near_zero(x, 0.25, series, _call("sin", _within_a_turn(x)))
+
+
+def _cos(x: Expr) -> Expr:
+    return _call("cos", _within_a_turn(x))
+
+
+def _is_whole(x: Expr) -> Expr:
+    return ops.eq(_call("floor", x), x)
 
 
 def _power(x: Expr, y: Expr) -> Expr:
+    """With C's special cases, in which an infinite exponent counts as even."""
     if y.is_const and y.value in (1, 2, 3, 4):
         return ops.fold("mul", [x] * int(y.value))
-    size = _call("exp2", _times(y, _call("log2", _call("fabs", x))))
-    half = _times(y, 0.5)
-    signed = ops.select(ops.eq(_call("floor", half), half), size, _times(size, -1))
-    of_negative = ops.select(ops.eq(_call("floor", y), y), signed, like(math.nan, x))
-    return ops.select(ops.eq(y, 0), like(1, x), ops.select(ops.lt(x, 0), of_negative, size))
-
-
-def _log1p(x: Expr) -> Expr:
-    series = _times(x, _polynomial(x, 1, -1 / 2, 1 / 3, -1 / 4, 1 / 5))
-    return ops.select(ops.lt(_call("fabs", x), 0.05), series, _log(_plus(x, 1)))
+    base = _call("fabs", x)
+    is_one = ops.any_of([ops.eq(y, 0), ops.eq(base, 1)])  # where the exponent would be 0 * inf
+    size = ops.select(is_one, like(1, x), _call("exp2", _times(y, _call("log2", base))))
+    odd = ops.all_of([_is_whole(y), ops.negate(_is_whole(_times(y, 0.5)))])
+    signed = ops.select(ops.all_of([odd, _has_sign_bit(x)]), _times(size, -1), size)
+    no_root = ops.all_of([ops.lt(x, 0), ops.lt(base, math.inf), ops.negate(_is_whole(y))])
+    return ops.select(no_root, like(math.nan, x), signed)
 
 
 _DERIVED: dict[str, Callable[..., Expr]] = {
@@ -83,7 +120,9 @@ _DERIVED: dict[str, Callable[..., Expr]] = {
     "log1p": _log1p,
     "sigmoid": _sigmoid,
     "tanh": _tanh,
-    "tan": lambda x: ops.binary("div", _call("sin", x), _call("cos", x)),
+    "sin": _sin,
+    "cos": _cos,
+    "tan": lambda x: ops.binary("div", _sin(x), _cos(x)),
     "erf": _erf,
     "pow": _power,
     "copysign": _copysign,
@@ -92,7 +131,7 @@ _DERIVED: dict[str, Callable[..., Expr]] = {
     "isinf": lambda x: ops.eq(_call("fabs", x), math.inf),
     "isfinite": lambda x: ops.lt(_call("fabs", x), math.inf),
 }
-KNOWN = (*intrinsics.MATH, *_DERIVED)
+KNOWN = tuple(dict.fromkeys((*intrinsics.MATH, *_DERIVED)))
 
 
 def expand(name: str, dtype: str, args: Sequence[Expr]) -> Expr | None:

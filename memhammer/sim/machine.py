@@ -166,7 +166,7 @@ class Machine:
     def _call(self, name: str, args: Sequence[Expr], mask: Mask) -> Array:
         threads = self.threads
         if name in values.FUNCTIONS:
-            return values.FUNCTIONS[name](*(self._value(arg, mask) for arg in args))  # type: ignore[no-any-return]
+            return values.call(name, [self._value(arg, mask) for arg in args], self.arch)
         threads.check_together(mask, threads.wave_size, f"'{name}' needs all lanes of a wave")
         for load in self.arch.collective_loads:
             if load.name == name:
@@ -175,7 +175,9 @@ class Machine:
         given = [self._value(arg, mask) for arg in args]
         for instruction in self.arch.matrix:
             if instruction.name == name:
-                return waves.multiply(threads, instruction, given[0], given[1], given[2], mask)
+                a, b, c = map(values.flushed, given) if self.arch.products_flush else given
+                result = waves.multiply(threads, instruction, a, b, c, mask)
+                return values.flushed(result) if self.arch.products_flush else result
         match name:
             case intrinsics.UNIFORM:
                 return waves.shuffle(threads, given[0], np.zeros(1, int))

@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from memhammer.arch import Arch
 from memhammer.ir import dtypes, intrinsics, ops
 from memhammer.ir.expr import Expr
 
@@ -33,6 +34,22 @@ def _count_bits(a: Array, leading_zeros: bool) -> Array:
     return counted.sum(-1).astype(a.dtype)  # type: ignore[no-any-return]
 
 
+def _fma(a: Array, b: Array, c: Array) -> Array:
+    if a.dtype != np.float64:  # the product is exact in float64
+        return (a.astype(np.float64) * b + c).astype(a.dtype)  # type: ignore[no-any-return]
+    # The high parts have 26 bits, so each partial product is exact in a long double.
+    a_high, b_high = ((x.view(np.int64) & -(1 << 27)).view(np.float64) for x in (a, b))
+    a_low, b_low = (a - a_high).astype(np.longdouble), (b - b_high).astype(np.longdouble)
+    total = a_high.astype(np.longdouble) * b_high + c + (a_high * b_low + a_low * b_high)
+    ordinary = np.isfinite(a) & np.isfinite(b) & (a != 0) & (b != 0)
+    return np.where(ordinary, total + a_low * b_low, a * b + c).astype(np.float64)
+
+
+def flushed(x: Array) -> Array:
+    """With zeros of the same sign for subnormals."""
+    return np.where(abs(x) < ml_dtypes.finfo(x.dtype).tiny, x * x.dtype.type(0), x)
+
+
 def _dot2(a: Array, b: Array, c: Array) -> Array:
     return (a.astype(np.float32) * b.astype(np.float32)).sum(-1) + c  # type: ignore[no-any-return]
 
@@ -48,12 +65,23 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     },
     "nearbyint": np.rint,
     "rsqrt": lambda x: 1 / np.sqrt(x),
-    "fma": lambda a, b, c: (a.astype(np.longdouble) * b + c).astype(a.dtype),
+    "fma": _fma,
     "popcount": lambda x: _count_bits(x, False),
     "clz": lambda x: _count_bits(x, True),
     intrinsics.RECIPROCAL: lambda x: 1 / x,
     intrinsics.DOT2: _dot2,
 }
+
+
+def call(name: str, args: list[Array], arch: Arch) -> Array:
+    """One of `FUNCTIONS`, with the errors that the chip adds to its instruction's own."""
+    if name in arch.flushing_functions or (name == intrinsics.DOT2 and arch.products_flush):
+        return flushed(FUNCTIONS[name](*map(flushed, args)))
+    if name in ("sin", "cos") and arch.platform == "rocm":  # the instructions take turns
+        turns = args[0] * np.float32(0.5 / np.pi)
+        radians = (turns - np.floor(turns)).astype(np.float64) * (2 * np.pi)
+        return FUNCTIONS[name](radians).astype(np.float32)  # type: ignore[no-any-return]
+    return FUNCTIONS[name](*args)  # type: ignore[no-any-return]
 
 
 def where(mask: Array, a: Array, b: Array) -> Array:

@@ -29,6 +29,9 @@ def tinygrad_emulator() -> ModuleType:
     sys.path.insert(0, root)  # first, so that its `test` package hides the standard library's
     emu = importlib.import_module("test.mockgpu.amd.emu")
     _mend_pseudocode(importlib.import_module("test.mockgpu.amd.pcode"))
+    # Its steps of a division lose tiny numerators, so the last step divides afresh.
+    listed, division = emu.get_pcode, "D0.f32 = 32'F(64'F(S2.f32) / 64'F(S1.f32))"
+    emu.get_pcode = lambda op: division if op.name.startswith("V_DIV_FIXUP_F32") else listed(op)
     # It would flush subnormals in every instruction.
     emu.flushing, emu._MXCSRContext = emu._MXCSRContext, contextlib.nullcontext
     return emu
