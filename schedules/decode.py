@@ -11,7 +11,7 @@ from typing import NamedTuple
 from memhammer.arch import lookup
 
 MOST_QUERIES = 8  # in a sequence that counts as a decode
-TAIL = 8  # floats after a segment's output: its log-sum-exp, and padding that keeps rows aligned
+TAIL = 8  # floats after a segment's output: two for its softmax sum, and padding for alignment
 RECORD = 4  # integers that tell the merge about one sequence
 MERGE_WAVES, MERGE_COLUMNS = 4, 32  # columns for each wave, unless it takes a whole row
 

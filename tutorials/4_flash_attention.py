@@ -23,6 +23,9 @@ import memhammer as mh
 HEADS, TOKENS, D = 2, 128, 64
 WAVES, ROWS, KEYS = 2, 16, 32
 SCALE = D**-0.5 * 1.4426950408889634  # times log2(e), because the chips have exp2
+# Weights are 2 ** GAIN times too large, which cancels in acc / total. It keeps small ones out of
+# float16's subnormal range, which gfx90a's matrix instructions read as 0.
+GAIN = 15
 
 
 @T.prim_func(s_tir=True)
@@ -71,7 +74,7 @@ def attention(
                             S[i, j] += T.float32(Qf[i, d]) * T.float32(Ks[j, d])
                         for i, j in T.grid(ROWS, KEYS):
                             seen = T.meta_var(n * KEYS + j <= first + i)
-                            S[i, j] = T.if_then_else(seen, S[i, j] * SCALE, T.float32("-inf"))
+                            S[i, j] = T.if_then_else(seen, S[i, j], T.float32("-inf"))
 
                         # The new maximum, and what it does to the sums so far.
                         for i in range(ROWS):
@@ -79,14 +82,14 @@ def attention(
                         for i, j in T.grid(ROWS, KEYS):
                             top[i] = T.max(top[i], S[i, j])
                         for i in range(ROWS):
-                            decay[i] = T.exp2(decay[i] - top[i])
+                            decay[i] = T.exp2((decay[i] - top[i]) * SCALE)
                             total[i] *= decay[i]
                         for i, d in T.grid(ROWS, D):
                             acc[i, d] *= decay[i]
 
                         # This tile's share.
                         for i, j in T.grid(ROWS, KEYS):
-                            S[i, j] = T.exp2(S[i, j] - top[i])
+                            S[i, j] = T.exp2((S[i, j] - top[i]) * SCALE + GAIN)
                             total[i] += S[i, j]
                             P[i, j] = T.float16(S[i, j])
                         for i, d, j in T.grid(ROWS, D, KEYS):

@@ -142,7 +142,7 @@ def _attend(p: Operands, partials: Any, tiles: DecodeTiles, matrix: bool) -> Any
         weight = T.meta_var(lambda way: p.decay(tops[way, h, i], top))
         total = _over(WAYS, add, lambda way: totals[way, h, i] * weight(way))
         factor = p.normalizer(top, total, s.head(h, r), s.leads)
-        lse = p.log_sum_exp(top, total, s.head(h, r), s.leads)
+        most, share = p.sum_exp(top, total, s.head(h, r), s.leads)
         whole = T.meta_var(lambda d: _over(WAYS, add, lambda way: sums[way, h, i, d] * weight(way)))
         for d in range(ROW):
             result[d] = whole(d % VALUES) * factor
@@ -150,11 +150,12 @@ def _attend(p: Operands, partials: Any, tiles: DecodeTiles, matrix: bool) -> Any
             for d in range(config.value_size):
                 p.O[s.row(h, r, d)] = T.cast(result[d], dtype)
             if config.lse:
-                p.LSE[s.row(h, r)] = lse
+                p.LSE[s.row(h, r)] = most + T.log(share)
         else:
             for d in range(config.value_size):
                 partials[s.part(h, r, d)] = result[d]
-            partials[s.part(h, r, config.value_size)] = lse
+            partials[s.part(h, r, config.value_size)] = most
+            partials[s.part(h, r, config.value_size + 1)] = share
 
     @T.inline
     def attend(s, first):

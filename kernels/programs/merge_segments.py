@@ -15,7 +15,7 @@ _PART_SEGMENTS, _ROW_ELEMENTS = 32, 512  # what a wave loads at once, of a part 
 
 
 def merge(dtype: str, size: int, step: int, dense: bool, lse: bool) -> Any:
-    """Weigh each row's segments by their log-sum-exp. `step` elements divide out's strides."""
+    """Weigh each row's segments by their softmax sums. `step` elements divide out's strides."""
 
     def outputs(sequences: Any, heads: Any) -> tuple[Any, Any]:
         tokens = tirx.Var("tokens", "int32")
@@ -34,6 +34,7 @@ def merge(dtype: str, size: int, step: int, dense: bool, lse: bool) -> Any:
         row = T.meta_var((seq, head, token) if dense else (start + token, head))
         parts = T.alloc_buffer((SEGMENTS, COLUMNS), "float32", scope="local")
         weights = T.alloc_buffer((SEGMENTS,), "float32", scope="local")
+        shares = T.alloc_buffer((SEGMENTS,), "float32", scope="local")
         acc = T.alloc_buffer((COLUMNS,), "float32", scope="local")
         top = T.min_value("float32")
         total = T.float32(0)
@@ -48,21 +49,22 @@ def merge(dtype: str, size: int, step: int, dense: bool, lse: bool) -> Any:
                     parts[s, d] = T.if_then_else(there, partials[at], T.float32(0))
                 for s in range(SEGMENTS):
                     there = T.meta_var(n * SEGMENTS + s < segments)
-                    at = T.meta_var((token, head, slot + n * SEGMENTS + s, size))
-                    weights[s] = T.if_then_else(there, partials[at], T.float32("-inf"))
+                    at = T.meta_var((token, head, slot + T.min(n * SEGMENTS + s, segments - 1)))
+                    weights[s] = partials[(*at, size)]
+                    shares[s] = partials[(*at, size + 1)] * T.cast(there, "float32")
             old = top
             for s in range(SEGMENTS):
                 top = T.max(top, weights[s])
             decay = T.exp(old - top)
             total *= decay
             for s in range(SEGMENTS):
-                weights[s] = T.exp(weights[s] - top)
+                weights[s] = T.exp(weights[s] - top) * shares[s]
                 total += weights[s]
             for d in range(COLUMNS):
                 acc[d] *= decay
             for d, s in T.grid(COLUMNS, SEGMENTS):
                 acc[d] += weights[s] * parts[s, d]
-        factor = 1 / T.max(total, T.float32(1))  # the top segment weighs 1, unless all are empty
+        factor = T.if_then_else(total > 0, 1 / total, T.float32(0))
         for d in range(COLUMNS):
             if left + d < size:
                 O[(*row, left + d)] = T.cast(acc[d] * factor, dtype)

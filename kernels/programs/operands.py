@@ -17,6 +17,11 @@ from memhammer.kernels.tracing import FUNCTIONS, Term
 
 LOG2_E = math.log2(math.e)
 Expr = Any
+# Weights are 2 ** _FLOAT16_GAIN times too large, so that small ones are still normal in float16:
+# some chips' products take subnormals for 0. With the maximum's lag they stay below 2 ** 16.
+_FLOAT16_GAIN, _LAG = 7, 7
+_COARSE = 2.0**25  # from here on, neighbours in float32 are more than 2 apart
+_EXPONENT_BITS = 0x7F800000
 
 _OPERATIONS: dict[str, Callable[..., Expr]] = {
     **{op: getattr(operator, op) for op in ("add", "sub", "mul", "lt", "le", "gt", "ge")},
@@ -79,7 +84,8 @@ class Operands:
         for condition in self._assumptions:
             T.evaluate(T.assume(condition))
         # The start of a running maximum. It is finite, so that a row without keys gives no NaN.
-        self.lowest = T.float32(-1e30) if c.plain else T.min_value("float32")
+        self.lowest = T.min_value("float32") / (T.max(self._unit, 1) if c.plain else 1)
+        self._gain = _FLOAT16_GAIN if c.dtype == "float16" else 0
 
     def _size(self, name: str) -> Expr:
         return self._inputs.setdefault(name, tirx.Var(name, "int32"))
@@ -199,18 +205,28 @@ class Operands:
         return self._inputs["scale"] * T.float32(LOG2_E) if self.config.plain else T.float32(LOG2_E)
 
     def raised(self, top: Expr, most: Expr) -> Expr:
-        """The new maximum. It lags by up to a factor of 256, so that most steps rescale nothing."""
-        return T.if_then_else((most - top) * self._unit > 8, most, top)
+        """The new maximum. It may lag a little, so that most steps rescale nothing."""
+        return T.if_then_else(most - top > _LAG / self._unit, most, top)
 
     def decay(self, score: Expr, top: Expr) -> Expr:
         """exp(score - top), which is exactly 1 if they are equal."""
         return T.exp2((score - top) * self._unit)
 
     def weight(self, score: Expr, top: Expr) -> Expr:
-        """`decay`, in one instruction less where that is safe."""
-        if self.config.plain:
-            return T.exp2(score * self._unit - top * self._unit)
-        return self.decay(score, top)
+        """`decay`, times the gain."""
+        if not self.config.plain:
+            return T.exp2(self._scaled(score - top, self._unit, self._gain))
+        # One instruction for each score. The rounding of `top * unit` scales a row's weights alike,
+        # but for a huge `top` it would take them out of range. A power of two makes it exact, and
+        # there changes a weight by no more than a few roundings of its score do.
+        power = T.reinterpret("float32", T.reinterpret("int32", self._unit) & _EXPONENT_BITS)
+        unit = T.Select(T.fabs(top) < _COARSE / self._unit, self._unit, power)
+        return T.exp2(self._scaled(score, unit, self._scaled(top, -unit, self._gain)))
+
+    def _scaled(self, x: Expr, factor: Expr, offset: Expr) -> Expr:
+        if isinstance(offset, int) and offset == 0:
+            return x * factor
+        return T.fma(x, factor, T.cast(offset, "float32"))
 
     def _logit(self, top: Expr) -> Expr:
         return top * self._inputs["scale"] if self.config.plain else top
@@ -219,16 +235,21 @@ class Operands:
         """What turns a row's weighted sum into its output. It counts the sink, if `sink`."""
         whole = total
         if "sinks" in self._tables:
-            whole = total + T.exp(self._sink(head, sink) - self._logit(top))
+            whole = total + T.exp(self._sink(head, sink) - self._logit(top)) * 2.0**self._gain
         return T.if_then_else(total > 0, self._scalar("v_descale") / whole, T.float32(0))
 
-    def log_sum_exp(self, top: Expr, total: Expr, head: Expr, sink: Expr = True) -> Expr:
-        keys = self._logit(top) + T.log(total)
+    def sum_exp(self, top: Expr, total: Expr, head: Expr, sink: Expr = True) -> tuple[Expr, Expr]:
+        """The softmax's sum is exp(the first) * the second. A large logarithm would lose that."""
+        logit, total = self._logit(top), total * 2.0**-self._gain
         if "sinks" not in self._tables:
-            return keys
+            return logit, total
         sink = self._sink(head, sink)
-        most = T.max(T.max(keys, sink), T.min_value("float32"))
-        return most + T.log(T.exp(keys - most) + T.exp(sink - most))
+        most = T.max(T.max(logit, sink), T.min_value("float32"))
+        return most, total * T.exp(logit - most) + T.exp(sink - most)
+
+    def log_sum_exp(self, top: Expr, total: Expr, head: Expr, sink: Expr = True) -> Expr:
+        most, share = self.sum_exp(top, total, head, sink)
+        return most + T.log(share)
 
     def _sink(self, head: Expr, counts: Expr) -> Expr:
         return T.if_then_else(counts, self._read("sinks", [head], "float32"), T.float32("-inf"))

@@ -22,8 +22,8 @@ _ENDLESS = 1 << 20  # more segments than a grid can have
 def workspace(heads: Any, sequences: Any, size: int) -> tuple[Any, Any, Any, Any]:
     """Declare the next two parameters; also give the slots and the tokens in each.
 
-    A row of `partials` is a segment's output and then its log-sum-exp. A row of `records` is a
-    sequence's (first slot, segments, start, queries).
+    A row of `partials` is a segment's output and then its `Operands.sum_exp`. A row of `records`
+    is a sequence's (first slot, segments, start, queries).
     """
     slots, depth = tirx.Var("slots", "int32"), tirx.Var("depth", "int32")
     partials = T.arg("partials", T.Buffer((depth, heads, slots, size + TAIL), "float32"))
