@@ -5,11 +5,11 @@ walks over the keys, one tile at a time:
 
                  keys ->                For each of its rows it keeps
               +----+----+----+----+
-      wave 0  | S  |    |    |    |       top    the largest score so far
-      wave 1  | S  |    |    |    |       total  the sum of exp(score - top)
-              +----+----+----+----+       acc    the sum of exp(score - top) * V
+      wave 0  | S  |    |    |    |       row_max  the largest score so far
+      wave 1  | S  |    |    |    |       row_sum  the sum of exp(score - row_max)
+              +----+----+----+----+       acc      the sum of exp(score - row_max) * V
       wave 0  | S  | S  |    |    |
-      wave 1  | S  | S  |    |    |     When `top` rises, both sums shrink by exp(old - new).
+      wave 1  | S  | S  |    |    |     When the maximum rises, both shrink by exp(old - new).
               +----+----+----+----+     Tiles above the diagonal are never visited.
 
 The scores stay in registers, between two matrix instructions that no line here names.
@@ -23,6 +23,9 @@ import memhammer as mh
 HEADS, TOKENS, D = 2, 128, 64
 WAVES, ROWS, KEYS = 2, 16, 32
 SCALE = D**-0.5 * 1.4426950408889634  # times log2(e), because the chips have exp2
+# Weights are 2 ** GAIN times too large, which cancels in acc / row_sum. It keeps small ones out of
+# float16's subnormal range, which gfx90a's matrix instructions read as 0.
+GAIN = 15
 
 
 @T.prim_func(s_tir=True)
@@ -44,17 +47,18 @@ def attention(
                     P = T.sblock_alloc_buffer((ROWS, KEYS), "float16", scope="wmma.matrix_a")
                     S = T.sblock_alloc_buffer((ROWS, KEYS), "float32", scope="wmma.accumulator")
                     acc = T.sblock_alloc_buffer((ROWS, D), "float32", scope="wmma.accumulator")
-                    top = T.sblock_alloc_buffer((ROWS,), "float32", scope="local")
-                    decay = T.sblock_alloc_buffer((ROWS,), "float32", scope="local")
-                    total = T.sblock_alloc_buffer((ROWS,), "float32", scope="local")
+                    row_max = T.sblock_alloc_buffer((ROWS,), "float32", scope="local")
+                    old_max = T.sblock_alloc_buffer((ROWS,), "float32", scope="local")
+                    rescale = T.sblock_alloc_buffer((ROWS,), "float32", scope="local")
+                    row_sum = T.sblock_alloc_buffer((ROWS,), "float32", scope="local")
                     first = T.meta_var((tile * WAVES + wave) * ROWS)
 
                     for i, d in T.grid(ROWS, D):
                         Qf[i, d] = Q[h, first + i, d]
                         acc[i, d] = T.float32(0)
                     for i in range(ROWS):
-                        top[i] = T.float32(-1e30)
-                        total[i] = T.float32(0)
+                        row_max[i] = T.float32(-1e30)
+                        row_sum[i] = T.float32(0)
 
                     steps = T.meta_var(T.ceildiv((tile + 1) * WAVES * ROWS, KEYS))
                     for n in T.serial(steps, annotations={"num_stages": 2}):
@@ -71,29 +75,29 @@ def attention(
                             S[i, j] += T.float32(Qf[i, d]) * T.float32(Ks[j, d])
                         for i, j in T.grid(ROWS, KEYS):
                             seen = T.meta_var(n * KEYS + j <= first + i)
-                            S[i, j] = T.if_then_else(seen, S[i, j] * SCALE, T.float32("-inf"))
+                            S[i, j] = T.if_then_else(seen, S[i, j], T.float32("-inf"))
 
                         # The new maximum, and what it does to the sums so far.
                         for i in range(ROWS):
-                            decay[i] = top[i]
+                            old_max[i] = row_max[i]
                         for i, j in T.grid(ROWS, KEYS):
-                            top[i] = T.max(top[i], S[i, j])
+                            row_max[i] = T.max(row_max[i], S[i, j])
                         for i in range(ROWS):
-                            decay[i] = T.exp2(decay[i] - top[i])
-                            total[i] *= decay[i]
+                            rescale[i] = T.exp2((old_max[i] - row_max[i]) * SCALE)
+                            row_sum[i] *= rescale[i]
                         for i, d in T.grid(ROWS, D):
-                            acc[i, d] *= decay[i]
+                            acc[i, d] *= rescale[i]
 
                         # This tile's share.
                         for i, j in T.grid(ROWS, KEYS):
-                            S[i, j] = T.exp2(S[i, j] - top[i])
-                            total[i] += S[i, j]
+                            S[i, j] = T.exp2((S[i, j] - row_max[i]) * SCALE + GAIN)
+                            row_sum[i] += S[i, j]
                             P[i, j] = T.float16(S[i, j])
                         for i, d, j in T.grid(ROWS, D, KEYS):
                             acc[i, d] += T.float32(P[i, j]) * T.float32(Vs[j, d])
 
                     for i, d in T.grid(ROWS, D):
-                        O[h, first + i, d] = T.float16(acc[i, d] / total[i])
+                        O[h, first + i, d] = T.float16(acc[i, d] / row_sum[i])
 
 
 if __name__ == "__main__":

@@ -151,19 +151,21 @@ def segment_attention(args: Operands, partials: Any, tiles: DecodeTiles, matrix:
         rescale = T.meta_var(lambda s: args.rescale(split_max[s, h, i], row_max))
         row_sum = over_splits(add, lambda s: split_sum[s, h, i] * rescale(s))
         acc = T.meta_var(lambda d: over_splits(add, lambda s: split_acc[s, h, i, d] * rescale(s)))
-        factor = args.normalizer(row_max, row_sum, segment.head(h, r), with_sink=segment.is_first)
-        lse = args.log_sum_exp(row_max, row_sum, segment.head(h, r), with_sink=segment.is_first)
+        head = T.meta_var(segment.head(h, r))
+        factor = args.normalizer(row_max, row_sum, head, with_sink=segment.is_first)
+        max_logit, exp_sum = args.sum_exp(row_max, row_sum, head, with_sink=segment.is_first)
         for d in range(RESULT):
             result[d] = acc(d % VALUES) * factor
         if segment.is_only:
             for d in range(config.value_size):
                 args.O[segment.index(h, r, d)] = T.cast(result[d], dtype)
             if config.lse:
-                args.LSE[segment.index(h, r)] = lse
+                args.LSE[segment.index(h, r)] = max_logit + T.log(exp_sum)
         else:
             for d in range(config.value_size):
                 partials[segment.partial_index(h, r, d)] = result[d]
-            partials[segment.partial_index(h, r, config.value_size)] = lse
+            partials[segment.partial_index(h, r, config.value_size)] = max_logit
+            partials[segment.partial_index(h, r, config.value_size + 1)] = exp_sum
 
     @T.inline
     def attend(segment, first_row):

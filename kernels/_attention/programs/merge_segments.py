@@ -16,7 +16,7 @@ _PART_SEGMENTS, _ROW_ELEMENTS = 32, 512  # what a wave loads at once, of a part 
 
 
 def merge(dtype: str, size: int, step: int, dense: bool, lse: bool) -> Any:
-    """Weigh each row's segments by their log-sum-exp. `step` elements divide out's strides."""
+    """Weigh each row's segments by their softmax sums. `step` elements divide out's strides."""
 
     def declare_outputs(sequences: Any, heads: Any) -> tuple[Any, Any]:
         tokens = tirx.Var("tokens", "int32")
@@ -31,11 +31,12 @@ def merge(dtype: str, size: int, step: int, dense: bool, lse: bool) -> Any:
 
     @T.inline
     def merge_row(partials, O, LSE, seq, record, token, head, first_column, tile):
-        # An online softmax over the segments, whose scores are their log-sum-exps.
+        # An online softmax over the segments, whose scores are their largest logits.
         SEGMENTS, COLUMNS = T.meta_var(tile)
         row = T.meta_var((seq, head, token) if dense else (record.first_token + token, head))
         parts = T.alloc_buffer((SEGMENTS, COLUMNS), "float32", scope="local")
         weights = T.alloc_buffer((SEGMENTS,), "float32", scope="local")
+        exp_sums = T.alloc_buffer((SEGMENTS,), "float32", scope="local")
         acc = T.alloc_buffer((COLUMNS,), "float32", scope="local")
         row_max = T.min_value("float32")
         row_sum = T.float32(0)
@@ -52,22 +53,23 @@ def merge(dtype: str, size: int, step: int, dense: bool, lse: bool) -> Any:
                     parts[s, d] = T.if_then_else(inside, element, T.float32(0))
                 for s in range(SEGMENTS):
                     inside = T.meta_var(n * SEGMENTS + s < record.segments)
-                    score = T.meta_var(partials[token, head, slot + s, size])
-                    weights[s] = T.if_then_else(inside, score, T.float32("-inf"))
+                    nearest = T.meta_var(T.min(n * SEGMENTS + s, record.segments - 1))
+                    at = T.meta_var((token, head, record.first_slot + nearest))
+                    weights[s] = partials[(*at, size)]
+                    exp_sums[s] = partials[(*at, size + 1)] * T.cast(inside, "float32")
             old_max = row_max
             for s in range(SEGMENTS):
                 row_max = T.max(row_max, weights[s])
             rescale = T.exp(old_max - row_max)
             row_sum *= rescale
             for s in range(SEGMENTS):
-                weights[s] = T.exp(weights[s] - row_max)
+                weights[s] = T.exp(weights[s] - row_max) * exp_sums[s]
                 row_sum += weights[s]
             for d in range(COLUMNS):
                 acc[d] *= rescale
             for d, s in T.grid(COLUMNS, SEGMENTS):
                 acc[d] += weights[s] * parts[s, d]
-        # The heaviest segment weighs 1, unless all are empty.
-        factor = 1 / T.max(row_sum, T.float32(1))
+        factor = T.if_then_else(row_sum > 0, 1 / row_sum, T.float32(0))
         for d in range(COLUMNS):
             if first_column + d < size:
                 O[(*row, first_column + d)] = T.cast(acc[d] * factor, dtype)

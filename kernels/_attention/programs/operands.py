@@ -17,6 +17,11 @@ from memhammer.kernels._attention.scores.tracing import FUNCTIONS, Term
 
 LOG2_E = math.log2(math.e)
 Expr = Any
+# Weights are 2 ** _FLOAT16_GAIN times too large, so that small ones are still normal in float16:
+# some chips' products take subnormals for 0. With the maximum's lag they stay below 2 ** 16.
+_FLOAT16_GAIN, _LAG = 7, 7
+_COARSE = 2.0**25  # from here on, neighbours in float32 are more than 2 apart
+_EXPONENT_BITS = 0x7F800000
 
 _OPERATIONS: dict[str, Callable[..., Expr]] = {
     **{op: getattr(operator, op) for op in ("add", "sub", "mul", "lt", "le", "gt", "ge")},
@@ -79,7 +84,8 @@ class Operands:
         for condition in self._assumptions:
             T.evaluate(T.assume(condition))
         # The start of a running maximum. It is finite, so that a row without keys gives no NaN.
-        self.lowest_score = T.float32(-1e30) if c.plain else T.min_value("float32")
+        self.lowest_score = T.min_value("float32") / (T.max(self._unit, 1) if c.plain else 1)
+        self._gain = _FLOAT16_GAIN if c.dtype == "float16" else 0
 
     def _size(self, name: str) -> Expr:
         return self._inputs.setdefault(name, tirx.Var(name, "int32"))
@@ -211,18 +217,28 @@ class Operands:
         return self._inputs["scale"] * T.float32(LOG2_E) if self.config.plain else T.float32(LOG2_E)
 
     def lagging_max(self, old_max: Expr, new_max: Expr) -> Expr:
-        """The new maximum. It lags by up to a factor of 256, so that most steps rescale nothing."""
-        return T.if_then_else((new_max - old_max) * self._unit > 8, new_max, old_max)
+        """The new maximum. It may lag a little, so that most steps rescale nothing."""
+        return T.if_then_else(new_max - old_max > _LAG / self._unit, new_max, old_max)
 
     def rescale(self, old_max: Expr, new_max: Expr) -> Expr:
         """exp(old_max - new_max), which is exactly 1 if they are equal."""
         return T.exp2((old_max - new_max) * self._unit)
 
     def weight(self, score: Expr, row_max: Expr) -> Expr:
-        """exp(score - row_max), in one instruction less than `rescale` where that is safe."""
-        if self.config.plain:
-            return T.exp2(score * self._unit - row_max * self._unit)
-        return self.rescale(score, row_max)
+        """exp(score - row_max), times the gain."""
+        if not self.config.plain:
+            return T.exp2(self._scaled(score - row_max, self._unit, self._gain))
+        # One instruction for each score. The rounding of `row_max * unit` scales a row's weights
+        # alike, but for a huge maximum it would take them out of range. A power of two makes it
+        # exact, and there changes a weight by no more than a few roundings of its score do.
+        power = T.reinterpret("float32", T.reinterpret("int32", self._unit) & _EXPONENT_BITS)
+        unit = T.Select(T.fabs(row_max) < _COARSE / self._unit, self._unit, power)
+        return T.exp2(self._scaled(score, unit, self._scaled(row_max, -unit, self._gain)))
+
+    def _scaled(self, x: Expr, factor: Expr, offset: Expr) -> Expr:
+        if isinstance(offset, int) and offset == 0:
+            return x * factor
+        return T.fma(x, factor, T.cast(offset, "float32"))
 
     def _logit(self, row_max: Expr) -> Expr:
         return row_max * self._inputs["scale"] if self.config.plain else row_max
@@ -231,16 +247,24 @@ class Operands:
         """What turns a row's weighted sum into its output."""
         denominator = row_sum
         if "sinks" in self._tables:
-            denominator = row_sum + T.exp(self._sink(head, with_sink) - self._logit(row_max))
+            sink_weight = T.exp(self._sink(head, with_sink) - self._logit(row_max))
+            denominator = row_sum + sink_weight * 2.0**self._gain
         return T.if_then_else(row_sum > 0, self._scalar("v_descale") / denominator, T.float32(0))
 
-    def log_sum_exp(self, row_max: Expr, row_sum: Expr, head: Expr, with_sink: Expr = True) -> Expr:
-        keys = self._logit(row_max) + T.log(row_sum)
+    def sum_exp(
+        self, row_max: Expr, row_sum: Expr, head: Expr, with_sink: Expr = True
+    ) -> tuple[Expr, Expr]:
+        """The softmax's sum is exp(the first) * the second. A large logarithm would lose that."""
+        logit, row_sum = self._logit(row_max), row_sum * 2.0**-self._gain
         if "sinks" not in self._tables:
-            return keys
+            return logit, row_sum
         sink = self._sink(head, with_sink)
-        larger = T.max(T.max(keys, sink), T.min_value("float32"))
-        return larger + T.log(T.exp(keys - larger) + T.exp(sink - larger))
+        larger = T.max(T.max(logit, sink), T.min_value("float32"))
+        return larger, row_sum * T.exp(logit - larger) + T.exp(sink - larger)
+
+    def log_sum_exp(self, row_max: Expr, row_sum: Expr, head: Expr) -> Expr:
+        max_logit, exp_sum = self.sum_exp(row_max, row_sum, head)
+        return max_logit + T.log(exp_sum)
 
     def _sink(self, head: Expr, with_sink: Expr) -> Expr:
         return T.if_then_else(with_sink, self._read("sinks", [head], "float32"), T.float32("-inf"))

@@ -45,7 +45,7 @@ class Record:
 
 @dataclass(frozen=True)
 class Workspace:
-    partials: Any  # [token, head, slot]: a segment's output, and then its log-sum-exp
+    partials: Any  # [token, head, slot]: a segment's output, and then its `Operands.sum_exp`
     records: Any  # [sequence]: the fields of a `Record`
     slots: Expr
     queries: Expr  # that a slot holds

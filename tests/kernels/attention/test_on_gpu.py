@@ -10,9 +10,9 @@ import torch
 
 from memhammer import kernels
 from memhammer.benchmarks import vllm_peer
+from tests.kernels.attention.edge_cases import CASES
 from tests.kernels.attention.test_entry_points import check_operators, every_entry_point
 from tests.kernels.batches import OPERANDS, TOLERANCE, Batch, random_batch, random_lengths
-from tests.kernels.edge_cases import CASES
 
 pytestmark = pytest.mark.gpu
 

@@ -10,8 +10,8 @@ import torch
 import memhammer as mh
 from memhammer import kernels
 from memhammer.arch import AMD_FAMILIES
+from tests.kernels.attention.edge_cases import CASES
 from tests.kernels.batches import TOLERANCE, Batch, random_batch
-from tests.kernels.edge_cases import CASES
 from tests.support import ARCHS, emulator
 
 # Set this to run every case on every executor, and many more random batches.
