@@ -38,6 +38,7 @@ def schedule_attention(
     sch.bind(wave, "threadIdx.y")
     _stage_factors(sch, second, step, step)
     write_at(sch, wave, second, 0, "wmma.accumulator")
+    sch.annotate(second, "keep_subnormals", 1)  # a softmax has many weights that small
 
     for block in reversed(blocks[:-1]):
         sch.compute_at(block, wave, preserve_unit_loops=True)

@@ -265,6 +265,7 @@ class _Reader:
             auto_copy=bool(int(notes.get("auto_copy", outer.auto_copy))),
             vector_bytes=int(notes.get("vector_bytes", outer.vector_bytes)),
             local_stage=bool(int(notes.get("local_stage", outer.local_stage))),
+            keep_subnormals=bool(int(notes.get("keep_subnormals", outer.keep_subnormals))),
         )
         if site.vector_bytes < 1:
             raise site.error(f"vector_bytes is {site.vector_bytes}", "use 1, 2, 4, 8 or 16")

@@ -26,6 +26,7 @@ class Site:
     auto_copy: bool = False
     vector_bytes: int = 16
     local_stage: bool = False
+    keep_subnormals: bool = False
 
     def error(self, cause: str, fix: str, buffer: Buffer | None = None) -> CompileError:
         text = linecache.getline(self.file, self.line).strip()

@@ -20,6 +20,9 @@ from memhammer.plan.threads import Batch, lane_map
 
 Point = dict[Expr, int]
 
+# This gain makes every float16 subnormal normal, and leaves numbers below the limit finite.
+_GAIN, _GAIN_LIMIT = 1024, 64
+
 
 class _Multiplier:
     def __init__(
@@ -31,6 +34,7 @@ class _Multiplier:
         self.a, self.b = products.operands(tiling, nest.value)
         self.batches: dict[Fragment, Batch] = {}
         self.packed: dict[Expr, Expr] = {}
+        self.gains: dict[Expr, Expr] = {}  # by factor
 
     def corners(self, roles: str) -> Iterator[Point]:
         """The first point of each instruction, over these roles and every axis that has none."""
@@ -55,10 +59,34 @@ class _Multiplier:
             self.evaluator.value(expr, self.batch(fragment), p)
             for p in self.slots(fragment, corner)
         ]
+        if gain := self.gains.get(expr):
+            values = [ops.binary("mul", value, gain) for value in values]
         vector = ops.pack(values)
         if vector not in self.packed:
             self.packed[vector] = self.context.emitter.bind(vector, "fragment")
         return self.packed[vector]
+
+    def lift_subnormals(self) -> Expr | None:
+        """Give the factors in registers a gain, if need be. Returns what undoes it in the sum."""
+        instruction, emitter = self.tiling.instruction, self.context.emitter
+        flushes = self.context.plan.arch.products_flush and instruction.dtype == "float16"
+        if not (flushes and self.nest.site.keep_subnormals):
+            return None
+        inverses = []
+        for fragment, factor, roles in (
+            (instruction.a, self.a, "km"),
+            (instruction.b, self.b, "kn"),
+        ):
+            if any(buffer.in_registers for buffer in factor.buffers):
+                points = (p for corner in self.corners(roles) for p in self.slots(fragment, corner))
+                values = (self.evaluator.value(factor, self.batch(fragment), p) for p in points)
+                largest = ops.fold("max", (ops.call("fabs", "float16", x) for x in values))
+                too_large = ops.negate(ops.lt(largest, _GAIN_LIMIT))
+                stays = emitter.bind(ops.call(intrinsics.ANY, "bool", too_large))
+                gain = ops.select(stays, const(1, "float16"), const(_GAIN, "float16"))
+                self.gains[factor] = emitter.bind(gain, "gain")
+                inverses.append(ops.select(stays, const(1, "float32"), const(1 / _GAIN, "float32")))
+        return emitter.bind(ops.fold("mul", inverses), "inverse_gain") if inverses else None
 
     def batch(self, fragment: Fragment) -> Batch:
         if fragment not in self.batches:
@@ -74,9 +102,12 @@ class _Multiplier:
     def by_each_wave(self, tile: Registers) -> None:
         instruction, emitter = self.tiling.instruction, self.context.emitter
         sums: dict[tuple[int, ...], tuple[Point, Expr]] = {}
+        inverse_gain = self.lift_subnormals()
         for corner in self.corners("kmn"):
             if self.name(corner) in sums:
                 c = sums[self.name(corner)][1]
+            elif inverse_gain:
+                c = ops.zeros(dtypes.vector("float32", instruction.d.count))
             else:
                 c = ops.pack(
                     [
@@ -93,8 +124,11 @@ class _Multiplier:
         for corner, d in sums.values():
             for slot, point in enumerate(self.slots(instruction.d, corner)):
                 guard = self.evaluator.value(self.nest.guard, self.batch(instruction.d), point)
-                value = ops.cast(ops.extract(d, slot), tile.buffer.dtype)
-                name = self.name(point)
+                name, value = self.name(point), ops.extract(d, slot)
+                if inverse_gain:
+                    old = ops.cast(tile.get(name), "float32")
+                    value = ops.call("fma", "float32", value, inverse_gain, old)
+                value = ops.cast(value, tile.buffer.dtype)
                 tile.set(
                     name, value if guard is ops.TRUE else ops.select(guard, value, tile.get(name))
                 )

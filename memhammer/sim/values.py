@@ -36,13 +36,13 @@ def _count_bits(a: Array, leading_zeros: bool) -> Array:
 
 def _fma(a: Array, b: Array, c: Array) -> Array:
     if a.dtype != np.float64:  # the product is exact in float64
-        return (a.astype(np.float64) * b + c).astype(a.dtype)  # type: ignore[no-any-return]
+        return (a.astype(np.float64) * b + c).astype(a.dtype)
     # The high parts have 26 bits, so each partial product is exact in a long double.
     a_high, b_high = ((x.view(np.int64) & -(1 << 27)).view(np.float64) for x in (a, b))
     a_low, b_low = (a - a_high).astype(np.longdouble), (b - b_high).astype(np.longdouble)
     total = a_high.astype(np.longdouble) * b_high + c + (a_high * b_low + a_low * b_high)
     ordinary = np.isfinite(a) & np.isfinite(b) & (a != 0) & (b != 0)
-    return np.where(ordinary, total + a_low * b_low, a * b + c).astype(np.float64)
+    return np.where(ordinary, total + a_low * b_low, a * b + c).astype(np.float64)  # type: ignore[no-any-return]
 
 
 def flushed(x: Array) -> Array:

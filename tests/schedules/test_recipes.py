@@ -5,7 +5,7 @@ from tvm.s_tir import Schedule
 import memhammer as mh
 from memhammer.schedules import schedule_attention, schedule_matmul
 from tests.schedules.programs import attention, matmul
-from tests.support import ARCHS, in_order, simulated
+from tests.support import ARCHS, emulator, in_order, simulated
 
 
 def run_matmul(declared, m, n, k, arch):
@@ -47,3 +47,14 @@ def test_attention(arch, declared, queries, keys):
     results, launch = simulated(schedule_attention(Schedule(func)).mod["main"], arch, *args)
     np.testing.assert_allclose(results[3], in_order(func, *args)[3], atol=1e-3)
     assert launch.report.matrix_instructions
+
+
+@pytest.mark.parametrize("offset", [0, 30000], ids=["one_key_far_above", "huge_scores"])
+@pytest.mark.parametrize("emulated", [False, pytest.param(True, marks=pytest.mark.machine_code)])
+def test_attention_on_a_chip_that_flushes_subnormals(offset, emulated):
+    q, k, v = np.zeros((3, 2, 128, 64), "float16")
+    q[:, :, 0], k[:, 0, 0] = 8, 10
+    args = q[:, :16] + offset, k + offset, v + 1, np.zeros((2, 16, 64), "float32")
+    func = schedule_attention(Schedule(attention(16, 128, 64)), waves=1).mod["main"]
+    results, _ = simulated(func, "gfx90a", *args, launcher=emulator() if emulated else None)
+    np.testing.assert_allclose(results[3], 1, atol=1e-3)

@@ -92,3 +92,15 @@ def test_only_gfx90a_flushes_subnormal_factors(arch, want, kind, emulated):
     launcher = emulator() if emulated else None
     got, _ = simulated(parse(PRODUCT.format(**SCOPES[kind])), arch, *args, launcher=launcher)
     np.testing.assert_array_equal(got[2], want)
+
+
+@pytest.mark.parametrize("other", [2.0**-14, 63, 64, 60000])
+def test_keep_subnormals_scales_the_factors_that_have_room(other):
+    update = "            c[i, j] += "
+    marked = '            with T.sblock():\n                T.sblock_attr({"keep_subnormals": 1})\n'
+    text = PRODUCT.format(**SCOPES["matrix"]).replace(update, f"{marked}    {update}")
+    a, b = np.full((2, 16, 64), 2.0**-20, "float16")
+    a[1:] = other
+    got, _ = simulated(parse(text), "gfx90a", a, b, np.zeros((16, 16), "float32"))
+    np.testing.assert_array_equal(got[2][1:], 64 * other * 2.0**-20)
+    np.testing.assert_array_equal(got[2][0], 2.0**-34 if other < 64 else 0)
