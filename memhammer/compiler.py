@@ -1,4 +1,4 @@
-"""The way through the rooms: TensorIR, tile statements, a plan, per-thread TensorIR, a binary."""
+"""The compiler's stages: TensorIR, tile statements, a plan, per-thread TensorIR, a binary."""
 
 from __future__ import annotations
 

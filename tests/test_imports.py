@@ -50,27 +50,27 @@ def sources(folder):
     return {path: ast.parse(path.read_bytes()) for path in sorted(folder.rglob("*.py"))}
 
 
-def rooms_imported(tree):
+def packages_imported(tree):
     for node in ast.walk(tree):
         if isinstance(node, ast.Import | ast.ImportFrom):
             assert not getattr(node, "level", 0), "imports are absolute"
             prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            for package, *inside in (f"{prefix}{a.name}".split(".") for a in node.names):
-                if package in ("tvm", "tvm_ffi"):
+            for top, *inside in (f"{prefix}{a.name}".split(".") for a in node.names):
+                if top in ("tvm", "tvm_ffi"):
                     yield "tvm"
-                elif package == "memhammer":
-                    yield inside[0] if inside and inside[0] != "__version__" else package
+                elif top == "memhammer":
+                    yield inside[0] if inside and inside[0] != "__version__" else top
 
 
-def test_every_room_has_its_arrows():
-    rooms = {path.parent.name for path in ROOT.glob("memhammer/*/__init__.py")}
-    assert rooms - TOP == MAY_IMPORT.keys()
+def test_every_package_has_its_arrows():
+    packages = {path.parent.name for path in ROOT.glob("memhammer/*/__init__.py")}
+    assert packages - TOP == MAY_IMPORT.keys()
 
 
-@pytest.mark.parametrize("room", MAY_IMPORT)
-def test_a_room_imports_only_what_it_may(room):
-    for path, tree in sources(ROOT / "memhammer" / room).items():
-        assert set(rooms_imported(tree)) - MAY_IMPORT[room] - {room} == set(), path
+@pytest.mark.parametrize("package", MAY_IMPORT)
+def test_a_package_imports_only_what_it_may(package):
+    for path, tree in sources(ROOT / "memhammer" / package).items():
+        assert set(packages_imported(tree)) - MAY_IMPORT[package] - {package} == set(), path
 
 
 def deciding_strings(tree):

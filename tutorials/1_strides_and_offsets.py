@@ -49,7 +49,7 @@ offsets = [
 by_hand = x.flatten()[offsets].reshape(sizes)
 
 # That loop writes neighbours but reads far apart, which wastes most of a GPU's bandwidth.
-# `kernels.permute` turns tiles in shared memory, so that both sides touch neighbours.
+# `kernels.permute` transposes tiles in shared memory, so that both sides touch neighbours.
 with mh.simulate("gfx942"):
     by_kernel = kernels.permute(x, order)
 assert torch.equal(by_hand, x.permute(order))

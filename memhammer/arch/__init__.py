@@ -1,4 +1,4 @@
-"""Each architecture as data. No other room tests an architecture's name."""
+"""Each architecture as data. No other package tests an architecture's name."""
 
 from memhammer.arch.banks import Banks, Phases
 from memhammer.arch.chips import AMD_FAMILIES, ARCHITECTURES, Arch, lookup

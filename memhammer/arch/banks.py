@@ -29,8 +29,8 @@ class Phases:
         distinct = units >= 0
         distinct[:, 1:] &= units[:, 1:] != units[:, :-1]  # lanes that want one word share it
         cells = (np.arange(len(units))[:, None] * slots + units % slots)[distinct]
-        turns = np.bincount(cells, minlength=len(units) * slots).reshape(-1, slots).max(axis=1)
-        return int(np.maximum(turns - 1, 0).sum())
+        passes = np.bincount(cells, minlength=len(units) * slots).reshape(-1, slots).max(axis=1)
+        return int(np.maximum(passes - 1, 0).sum())
 
 
 def _runs(banks: int, length: int, wave: int) -> Phases:

@@ -25,7 +25,7 @@ class Arch:
     dot2: tuple[str, ...] = ()  # element types with a two-element dot product
     async_copy_bytes: tuple[int, ...] = ()  # sizes that can go from global to shared directly
     copies_in_lane_order: bool = False  # such a copy fills consecutive places, lane by lane
-    group_products: bool = False  # four waves multiply together, from shared memory (wgmma)
+    has_wgmma: bool = False  # four waves multiply together, from shared memory (wgmma)
     product_priority: bool = False  # its matrix units run beside its vector units
     scalar_loads: bool = False  # what all lanes share is loaded apart from their own loads
     early_launch: bool = False  # a grid can be set up while the stream's previous one runs
@@ -110,7 +110,7 @@ ARCHITECTURES = {
         _RDNA4,
         _AMPERE,
         _HOPPER,
-        replace(_HOPPER, name="sm_90a", family="hopper_wgmma", group_products=True),
+        replace(_HOPPER, name="sm_90a", family="hopper_wgmma", has_wgmma=True),
     )
 }
 # One chip for each kind of AMD machine code.

@@ -103,7 +103,7 @@ class _Flow:
                         break
                 elif op == "s_endpgm":
                     break
-                elif op in ("s_barrier", "s_barrier_signal"):
+                elif op in ("s_barrier", "s_barrier_mbarrier"):
                     yield from ((line.start(), access) for access in self._unfinished(state))
                     state = state._replace(publishes_global=False, copies_allowed=0)
                 else:

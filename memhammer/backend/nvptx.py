@@ -22,15 +22,15 @@ _NATIVE_MATH = {
 }
 _PLAIN = {
     intrinsics.COPY_COMMIT: "cp.async.commit_group;",
-    intrinsics.GROUP_COMMIT: "wgmma.commit_group.sync.aligned;",
-    intrinsics.GROUP_PUBLISH: "fence.proxy.async.shared::cta;",
+    intrinsics.WGMMA_COMMIT: "wgmma.commit_group.sync.aligned;",
+    intrinsics.ASYNC_PROXY_FENCE: "fence.proxy.async.shared::cta;",
 }
-_SIGNALS = {  # @@ is the signal's address
-    intrinsics.SIGNAL_OPEN: "mbarrier.init.shared::cta.b64 @@, $1;",
-    intrinsics.SIGNAL_CLOSE: "mbarrier.inval.shared::cta.b64 @@;",
-    intrinsics.SIGNAL_COPIES: "cp.async.mbarrier.arrive.noinc.shared::cta.b64 @@;",
-    intrinsics.SIGNAL_READS: "mbarrier.arrive.shared::cta.b64 _, @@;",
-    intrinsics.SIGNAL_WAIT: (
+_MBARRIERS = {  # @@ is the mbarrier's address
+    intrinsics.MBARRIER_INIT: "mbarrier.init.shared::cta.b64 @@, $1;",
+    intrinsics.MBARRIER_INVAL: "mbarrier.inval.shared::cta.b64 @@;",
+    intrinsics.MBARRIER_ARRIVE_COPIES: "cp.async.mbarrier.arrive.noinc.shared::cta.b64 @@;",
+    intrinsics.MBARRIER_ARRIVE: "mbarrier.arrive.shared::cta.b64 _, @@;",
+    intrinsics.MBARRIER_WAIT: (
         "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, @@, $1; "
         "@!done bra again; }"
     ),
@@ -58,16 +58,16 @@ class NvidiaGenerator(GroupProducts):
 
     def intrinsic(self, call: Expr) -> Value:
         name = call.value
-        if name in (intrinsics.GROUP_BEGIN, intrinsics.GROUP_WAIT, intrinsics.GROUP_PRODUCT):
-            return self.group_step(name, call.args)
+        if name in (intrinsics.WGMMA_FENCE, intrinsics.WGMMA_WAIT, intrinsics.WGMMA):
+            return self.wgmma_step(name, call.args)
         if name == intrinsics.COPY_ASYNC:
             return self._copy(*call.args)
         if name == intrinsics.AWAIT_STREAM:
             return self._await_stream()
-        if name in _SIGNALS:
+        if name in _MBARRIERS:
             base, offset = self.address(call.args[0], "i32")
             inputs = [base, *map(self.expr, call.args[1:])]
-            return self.assembly(_SIGNALS[name].replace("@@", f"[$0+{offset}]"), inputs)[0]
+            return self.assembly(_MBARRIERS[name].replace("@@", f"[$0+{offset}]"), inputs)[0]
         args = [self.expr(arg) for arg in call.args]
         for instruction in self.arch.matrix:
             if instruction.name == name:

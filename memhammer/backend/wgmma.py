@@ -1,4 +1,4 @@
-"""Group products as Hopper's wgmma."""
+"""Hopper's wgmma as inline PTX."""
 
 from __future__ import annotations
 
@@ -20,23 +20,23 @@ class GroupProducts(InlinePtx):
         high = i32(dtypes.wrap(rows >> 4 | _SWIZZLE_MODES[width] << 30, "int32"))
         return self.bitcast(self.vector([low, high]), "i64")
 
-    def group_step(self, name: str, args: Sequence[Expr]) -> Value:
+    def wgmma_step(self, name: str, args: Sequence[Expr]) -> Value:
         """Accumulators pass through each step, so that LLVM moves no use of them across it."""
-        count = {intrinsics.GROUP_BEGIN: 0, intrinsics.GROUP_WAIT: 1}.get(
-            name, len(intrinsics.GROUP_ARGUMENTS)
+        count = {intrinsics.WGMMA_FENCE: 0, intrinsics.WGMMA_WAIT: 1}.get(
+            name, len(intrinsics.WGMMA_ARGUMENTS)
         )
         registers = [(address.value, address.args[0]) for address in args[count:]]
-        adds = name != intrinsics.GROUP_PRODUCT or args[0].value
+        adds = name != intrinsics.WGMMA or args[0].value
         old = [self.load(*register, "float32") for register in registers if adds]
-        if name == intrinsics.GROUP_PRODUCT:
+        if name == intrinsics.WGMMA:
             new = self._product(
-                dict(zip(intrinsics.GROUP_ARGUMENTS, args, strict=False)), old, len(registers)
+                dict(zip(intrinsics.WGMMA_ARGUMENTS, args, strict=False)), old, len(registers)
             )
         else:
-            if name == intrinsics.GROUP_WAIT:
+            if name == intrinsics.WGMMA_WAIT:
                 self.assembly(f"wgmma.wait_group.sync.aligned {args[0].value};")
             new = self.assembly("", tied=old)
-            if name == intrinsics.GROUP_BEGIN:
+            if name == intrinsics.WGMMA_FENCE:
                 self.assembly("wgmma.fence.sync.aligned;")
         for register, value in zip(registers, new, strict=False):
             self.store(*register, value, "float32")

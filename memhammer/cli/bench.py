@@ -17,7 +17,7 @@ from memhammer.benchmarks.results import OURS, PEERS, Run
 
 _SIMULATED_WORK = 1 << 31  # operations and bytes; more would take the simulator many minutes
 _OUTPUT = Path("bench-results")
-# The options that each way of running makes use of.
+# The options that each mode makes use of.
 _OPTIONS = {
     "list": {"names", "workloads"},
     "show": {"output"},
@@ -63,11 +63,11 @@ def run(args: argparse.Namespace) -> int:
 
 def _refuse_unused_options(args: argparse.Namespace) -> None:
     every = {"names", "workloads", "output", "peers", "vllm", "jobs", "arch"}
-    way = next((name for name in _OPTIONS if getattr(args, name)), None)
-    for name in sorted(every - (_OPTIONS[way] if way else every - {"arch"})):
+    mode = next((name for name in _OPTIONS if getattr(args, name)), None)
+    for name in sorted(every - (_OPTIONS[mode] if mode else every - {"arch"})):
         if getattr(args, name) not in (None, []):
             option = "NAME" if name == "names" else f"--{name}"
-            where = f"with --{way.replace('_', '-')}" if way else "without --count-with"
+            where = f"with --{mode.replace('_', '-')}" if mode else "without --count-with"
             raise ValueError(f"{option} has no meaning {where}")
     if args.jobs is not None and args.jobs < 1:
         raise ValueError("--jobs must be at least 1")

@@ -1,4 +1,4 @@
-"""TensorIR as plain Python objects, shared by every room that reads or writes a program.
+"""TensorIR as plain Python objects, shared by every package that reads or writes a program.
 
 Only `read` and `write` touch TVM.
 """

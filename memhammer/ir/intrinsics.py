@@ -37,24 +37,38 @@ COPY_IN_ORDER = "copy_in_order"
 COPY_COMMIT = "copy_commit"  # () closes a group of asynchronous copies
 COPY_WAIT = "copy_wait"  # (n) waits until at most n groups are unfinished
 
-# Signals in shared memory, which waves raise and await without meeting. Each goes through rounds.
-SIGNAL_OPEN = "signal_open"  # (address, arrivals that complete a round) by one thread
-SIGNAL_CLOSE = "signal_close"  # (address) by one thread
-SIGNAL_COPIES = "signal_copies"  # (address) arrives once this thread's copies so far have
-SIGNAL_READS = "signal_reads"  # (address) arrives now; by one lane, for its wave's reads
-SIGNAL_WAIT = "signal_wait"  # (address, parity) waits for the end of a round of that parity
+# mbarriers in shared memory, at which waves arrive and wait without meeting, phase by phase.
+MBARRIER_INIT = "mbarrier_init"  # (address, arrivals that complete a phase) by one thread
+MBARRIER_INVAL = "mbarrier_inval"  # (address) by one thread
+MBARRIER_ARRIVE_COPIES = "mbarrier_arrive_copies"  # (address) once this thread's copies have
+MBARRIER_ARRIVE = "mbarrier_arrive"  # (address) arrives now; by one lane, for its wave's reads
+MBARRIER_WAIT = "mbarrier_wait"  # (address, parity) waits for the end of a phase of that parity
 
 # Products that four waves run together in the background, reading shared memory themselves.
-GROUP_BEGIN = "group_begin"  # (accumulator addresses...) hands registers over to products
-GROUP_PRODUCT = "group_product"  # see GROUP_ARGUMENTS
-GROUP_COMMIT = "group_commit"  # () closes a batch of products
-GROUP_WAIT = "group_wait"  # (n, accumulator addresses...) at most n batches stay unfinished
-GROUP_PUBLISH = "group_publish"  # () makes this thread's shared writes visible to products
+WGMMA_FENCE = "wgmma_fence"  # (accumulator addresses...) hands registers over to products
+WGMMA = "wgmma"  # see WGMMA_ARGUMENTS
+WGMMA_COMMIT = "wgmma_commit"  # () closes a batch of products
+WGMMA_WAIT = "wgmma_wait"  # (n, accumulator addresses...) at most n batches stay unfinished
+ASYNC_PROXY_FENCE = "async_proxy_fence"  # () makes this thread's shared writes visible to products
 
-# The arguments of GROUP_PRODUCT, before one address for each accumulator register. `a` is a vector
+# The arguments of WGMMA, before one address for each accumulator register. `a` is a vector
 # or, like `b`, the address of a corner. Steps are in bytes: `*_rows` between groups of eight rows,
 # `*_panels` between panels. `*_width` is a panel's width in bytes, which fixes its swizzle.
-GROUP_ARGUMENTS = (
+WGMMA_ARGUMENTS = (
     *("accumulate", "a", "a_width", "a_rows"),
     *("b", "b_width", "b_rows", "b_panels", "b_transposed"),
 )
+
+# Text that release 0.1 lowered still compiles.
+FORMER_NAMES = {
+    "signal_open": MBARRIER_INIT,
+    "signal_close": MBARRIER_INVAL,
+    "signal_copies": MBARRIER_ARRIVE_COPIES,
+    "signal_reads": MBARRIER_ARRIVE,
+    "signal_wait": MBARRIER_WAIT,
+    "group_begin": WGMMA_FENCE,
+    "group_product": WGMMA,
+    "group_commit": WGMMA_COMMIT,
+    "group_wait": WGMMA_WAIT,
+    "group_publish": ASYNC_PROXY_FENCE,
+}

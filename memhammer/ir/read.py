@@ -372,6 +372,7 @@ class _Reader:
             return ops.call(_SYNCS.get(str(args[0].value), name), "void")
         if name in ("call_extern", "call_pure_extern"):
             name = str(args.pop(0).value).removeprefix(CALL_PREFIX)
+            name = intrinsics.FORMER_NAMES.get(name, name)
         if any(isinstance(arg, tvm.ir.StringImm) for arg in args):
             raise self.site.error(f"the call '{name}' is not supported", "use plain arithmetic")
         values = [self.expr(arg) for arg in args]

@@ -1,4 +1,4 @@
-"""Statements, and walking and rewriting them. Later rooms add kinds of their own."""
+"""Statements, and walking and rewriting them. Later packages add kinds of their own."""
 
 from __future__ import annotations
 

@@ -1,11 +1,11 @@
 """XOR swizzles, which spread the rows of a shared tile over the banks.
 
 With rows of 64 halves, every row starts in bank 0, so reading a column of 16-byte vectors takes
-eight turns. Flipping offset bits 3, 4 and 5 by the row's bits 6, 7 and 8,
+eight passes. Flipping offset bits 3, 4 and 5 by the row's bits 6, 7 and 8,
 
     Swizzle(((6, 0b001000), (7, 0b010000), (8, 0b100000)))
 
-moves vector v of row r to v ^ r, and the column takes one turn. A bit only flips bits below
+moves vector v of row r to v ^ r, and the column takes one pass. A bit only flips bits below
 itself, so the map is a permutation. It is linear: swizzle(a ^ b) == swizzle(a) ^ swizzle(b).
 """
 

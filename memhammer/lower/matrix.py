@@ -14,7 +14,7 @@ from memhammer.lower.context import Context
 from memhammer.lower.evaluate import Evaluator
 from memhammer.lower.reductions import accumulate
 from memhammer.lower.registers import Registers
-from memhammer.plan import groups, products
+from memhammer.plan import products, wgmma
 from memhammer.plan.steps import Product
 from memhammer.plan.threads import Batch, lane_map
 
@@ -133,7 +133,7 @@ class _Multiplier:
                     name, value if guard is ops.TRUE else ops.select(guard, value, tile.get(name))
                 )
 
-    def by_four_waves(self, tile: Registers) -> None:
+    def by_wgmma(self, tile: Registers) -> None:
         instruction, emitter = self.tiling.instruction, self.context.emitter
         m, n = self.tiling.axes["m"], self.tiling.axes["n"]
         if self.product.a_in_shared:  # the hardware steps evenly through eights of rows, two a wave
@@ -147,7 +147,7 @@ class _Multiplier:
             if n.extent % 16 == 0
             else 8
         )
-        width = max(w for w in range(step, groups.MOST_COLUMNS + 1, step) if n.extent % w == 0)
+        width = max(w for w in range(step, wgmma.MOST_COLUMNS + 1, step) if n.extent % w == 0)
         zero, started, calls = const(0, "float32"), set(), []
         for corner in (
             dict(c) | {n: first} for c in self.corners("km") for first in range(n.lo, n.hi, width)
@@ -172,18 +172,18 @@ class _Multiplier:
             x
             for call in first_use
             if call[0] is ops.TRUE
-            for x in call[len(intrinsics.GROUP_ARGUMENTS) :]
+            for x in call[len(intrinsics.WGMMA_ARGUMENTS) :]
         )
-        emitter.effect(intrinsics.GROUP_BEGIN, *live)
+        emitter.effect(intrinsics.WGMMA_FENCE, *live)
         for call in calls:
-            emitter.effect(intrinsics.GROUP_PRODUCT, *call)
-        emitter.effect(intrinsics.GROUP_COMMIT)
+            emitter.effect(intrinsics.WGMMA, *call)
+        emitter.effect(intrinsics.WGMMA_COMMIT)
 
     def _shared(
         self, element: Expr, corner: Point, rows: Expr | None
     ) -> tuple[Expr, int, int, Expr]:
         """(address, a panel's width in bytes, bytes between panels, the index along a panel)."""
-        first = groups.corner(element, self.context.threads, rows)
+        first = wgmma.corner(element, self.context.threads, rows)
         assert first
         tile, size = self.context.plan.shared[element.value], dtypes.size(element.dtype)
         batch = Batch(dict.fromkeys(corner, const(0)))
@@ -207,7 +207,7 @@ class _Multiplier:
     def _shared_b(self, corner: Point) -> tuple[Expr | int, ...]:
         address, width, panels, along = self._shared(self.b, corner, None)
         transposed = self.tiling.axes["n"] in along.vars
-        return address, width, width * groups.CORE_ROWS, max(panels, 16), const(transposed, "bool")
+        return address, width, width * wgmma.CORE_ROWS, max(panels, 16), const(transposed, "bool")
 
 
 def multiply(context: Context, product: Product, nest: Nest, evaluator: Evaluator) -> None:
@@ -217,5 +217,5 @@ def multiply(context: Context, product: Product, nest: Nest, evaluator: Evaluato
         context,
         nest,
         product.map.layout,
-        multiplier.by_four_waves if product.group else multiplier.by_each_wave,
+        multiplier.by_wgmma if product.is_wgmma else multiplier.by_each_wave,
     )

@@ -31,7 +31,7 @@ from memhammer.lower.matrix import multiply
 from memhammer.lower.reductions import reduce
 from memhammer.plan.direct import direct_copy
 from memhammer.plan.effects import effects
-from memhammer.plan.steps import Ahead, Product, Signal, Sync, Variant, Work
+from memhammer.plan.steps import Ahead, Mbarrier, Product, Sync, Variant, Work
 
 Chosen = Sequence[tuple[Work, Variant]]
 
@@ -75,8 +75,8 @@ def _write(context: Context, stmt: Stmt) -> None:
                 ops.address(tile.buffer, r.args[0]) for tile in done for r in tile.slots.values()
             ]
             emitter.effect(name, *([] if pending is None else [pending]), *addresses)
-        case Signal():
-            _write_signal(context, stmt)
+        case Mbarrier():
+            _write_mbarrier(context, stmt)
         case Jump():
             emitter.save()
             emitter.emit(stmt)
@@ -101,26 +101,26 @@ def _write_control(context: Context, stmt: For | While | If) -> None:
     )
 
 
-def _write_signal(context: Context, step: Signal) -> None:
-    emitter, threads, signals = context.emitter, context.threads, context.flat[step.signals]
+def _write_mbarrier(context: Context, step: Mbarrier) -> None:
+    emitter, threads, mbarriers = context.emitter, context.threads, context.flat[step.mbarriers]
 
     def only_if(condition: Expr, *calls: tuple[Expr | int, ...]) -> None:
         body = tuple(Effect(ops.call(step.name, "void", *args)) for args in calls)
         emitter.emit(If(condition, body=body))
 
     if step.slot is None:
-        every = [ops.address(signals, const(slot)) for slot in range(signals.count)]
-        half, waves = signals.count // 2, threads.count // context.plan.arch.wave
+        every = [ops.address(mbarriers, const(slot)) for slot in range(mbarriers.count)]
+        half, waves = mbarriers.count // 2, threads.count // context.plan.arch.wave
         counts = [threads.count] * half + [waves] * half
-        opens = step.name == intrinsics.SIGNAL_OPEN
+        opens = step.name == intrinsics.MBARRIER_INIT
         first = ops.all_of(ops.eq(index, 0) for index in threads.indices.values())
         only_if(first, *(zip(every, counts, strict=True) if opens else zip(every)))
-    elif step.name == intrinsics.SIGNAL_READS:
+    elif step.name == intrinsics.MBARRIER_ARRIVE:
         emitter.effect(intrinsics.WAVE_SYNC)
-        only_if(ops.eq(threads.lane, 0), (ops.address(signals, step.slot),))
+        only_if(ops.eq(threads.lane, 0), (ops.address(mbarriers, step.slot),))
     else:
-        turn = [step.turn] if step.turn and step.name == intrinsics.SIGNAL_WAIT else []
-        emitter.effect(step.name, ops.address(signals, step.slot), *turn)
+        parity = [step.parity] if step.parity and step.name == intrinsics.MBARRIER_WAIT else []
+        emitter.effect(step.name, ops.address(mbarriers, step.slot), *parity)
 
 
 def _write_rescaling(context: Context, work: Work, factor: Expr, write: Callable[[], None]) -> None:

@@ -9,7 +9,7 @@ from memhammer.arch import Arch
 from memhammer.frontend import Kernel, Nest
 from memhammer.ir.expr import Buffer
 from memhammer.ir.stmt import Alloc, Body, Control, For, Jump, Stmt, While, rewrite, statements
-from memhammer.plan import groups, hints, lds, shared
+from memhammer.plan import hints, lds, shared, wgmma
 from memhammer.plan.barriers import Barriers, with_tests_inside
 from memhammer.plan.conversions import Conversions
 from memhammer.plan.effects import effects
@@ -49,11 +49,11 @@ def make_plan(kernel: Kernel, arch: Arch) -> Plan:
     dealer = Dealer(arch, threads, layouts, inner)
     apart = _divergent(body)
     works = {nest: dealer.work(nest, depth > 0, nest not in apart) for nest, depth in nests.items()}
-    grouped = [work for work in works.values() if isinstance(work, Product) and work.group]
+    wgmmas = [work for work in works.values() if isinstance(work, Product) and work.is_wgmma]
     for nest, work in works.items():
         _check_unrolling(work)
-        # Under a running group product the multiplications are free, and a branch is not.
-        if nests[nest] and not grouped:
+        # Under a running wgmma the multiplications are free, and a branch is not.
+        if nests[nest] and not wgmmas:
             works[nest] = with_skip(work, nests, registers)
     body = rewrite(body, lambda stmt: [works[stmt] if isinstance(stmt, Nest) else stmt])
     pipelines = Pipelines(arch, threads)
@@ -61,9 +61,9 @@ def make_plan(kernel: Kernel, arch: Arch) -> Plan:
     depths = {work: nests[nest] for nest, work in works.items()}
     tiles, lds_bytes = _shared_tiles(body, inner, depths, pipelines)
     body = Barriers(body, tiles, conversions.scratch, threads.per_thread).place(body)
-    if grouped:
-        body = rewrite(body, lambda stmt: hints.published(stmt, grouped, pipelines))
-        body = groups.place_waits(body, groups.all_fit_at_once(grouped, threads))
+    if wgmmas:
+        body = rewrite(body, lambda stmt: hints.published(stmt, wgmmas, pipelines))
+        body = wgmma.place_waits(body, wgmma.all_fit_at_once(wgmmas, threads))
     if arch.product_priority:
         body = rewrite(body, hints.with_priorities)
     notes = tuple(dict.fromkeys([*kernel.notes, *conversions.notes, *pipelines.notes]))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from memhammer.ir.expr import Buffer
 from memhammer.ir.stmt import Stmt, buffers_read, buffers_written
-from memhammer.plan.steps import Ahead, Signal, Sync, Work
+from memhammer.plan.steps import Ahead, Mbarrier, Sync, Work
 
 
 def effects(*stmts: Stmt) -> set[tuple[Buffer, bool]]:
@@ -16,8 +16,8 @@ def effects(*stmts: Stmt) -> set[tuple[Buffer, bool]]:
         elif isinstance(stmt, Ahead):
             inner = effects(*(work.nest for work in stmt.works))
             found |= {effect for effect in inner if stmt.kind == "issue" or not effect[1]}
-        elif isinstance(stmt, Signal):
-            found |= {(stmt.signals, False), *((tile, True) for tile in stmt.tiles)}
+        elif isinstance(stmt, Mbarrier):
+            found |= {(stmt.mbarriers, False), *((tile, True) for tile in stmt.tiles)}
         elif isinstance(stmt, Sync):
             found |= {(buffer, True) for buffer in stmt.buffers}
         else:

@@ -23,12 +23,12 @@ def with_priorities(stmt: Stmt) -> list[Stmt]:
     return [dataclasses.replace(stmt, body=tuple(itertools.chain(*parts)))]
 
 
-def published(stmt: Stmt, grouped: Iterable[Product], pipelines: Pipelines) -> list[Stmt]:
-    """Group products see ordinary stores only after a fence. Asynchronous copies need none."""
+def published(stmt: Stmt, for_wgmma: Iterable[Product], pipelines: Pipelines) -> list[Stmt]:
+    """A wgmma sees ordinary stores only after a fence. Asynchronous copies need none."""
     if isinstance(stmt, Ahead) and stmt.kind == "issue":
         stores = [w for w in stmt.works if not pipelines.always_direct(w)]
     else:
         stores = [stmt] if isinstance(stmt, Work) else []
     tiles = (work.nest.buffer for work in stores if work.nest.buffer.scope == "shared")
-    fenced = not set(tiles).isdisjoint(itertools.chain(*map(shared.read_directly, grouped)))
-    return [stmt, Sync(intrinsics.GROUP_PUBLISH)] if fenced else [stmt]
+    fenced = not set(tiles).isdisjoint(itertools.chain(*map(shared.read_directly, for_wgmma)))
+    return [stmt, Sync(intrinsics.ASYNC_PROXY_FENCE)] if fenced else [stmt]

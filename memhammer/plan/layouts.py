@@ -109,9 +109,9 @@ class Layouts:
 
     def anchor(self, nest: Nest, factors: Factors, arch: Arch, preference: int) -> None:
         options = products.orientations(nest, factors, arch)
-        turn = preference % len(options)
+        first = preference % len(options)
         scored = []
-        for instruction, swapped, axes in options[turn:] + options[:turn]:
+        for instruction, swapped, axes in options[first:] + options[:first]:
             a, b = (factors.second, factors.first) if swapped else (factors.first, factors.second)
             parts = ((instruction.d, nest.target), (instruction.a, a), (instruction.b, b))
             known = list(self._known(nest, parts))

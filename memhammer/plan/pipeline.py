@@ -29,7 +29,7 @@ from memhammer.ir.stmt import (
     substituted,
     with_bodies,
 )
-from memhammer.plan import groups, lookups, rings
+from memhammer.plan import lookups, rings, wgmma
 from memhammer.plan.direct import direct_copy
 from memhammer.plan.effects import effects
 from memhammer.plan.steps import Ahead, Work
@@ -122,7 +122,7 @@ class Pipelines:
             before += self._through_registers(loop, staged, body)
         hoisted = [s for s in body if isinstance(s, Alloc) and s.buffer in self.rings]
         lookups.start_early(before, earlier)
-        if not (self.arch.scalar_loads or rings.first_group_product(body)):
+        if not (self.arch.scalar_loads or rings.first_wgmma(body)):
             before, body = map(lookups.ahead_of_copies, (before, body))
         yield from (*hoisted, *before)
         yield dataclasses.replace(loop, body=tuple(s for s in body if s not in hoisted), stages=1)
@@ -151,12 +151,12 @@ class Pipelines:
         ]
         self.direct |= {work.nest.buffer for work in works + once}
         earlier[:] = [stmt for stmt in earlier if stmt not in once]
-        # Signals cost more than a barrier, and pay only where several groups can drift apart.
-        drifts = self.threads.count > groups.WAVES * self.arch.wave and rings.first_group_product(
+        # mbarriers cost more than a barrier, and pay only where warpgroups can drift apart.
+        drifts = self.threads.count > wgmma.WAVES * self.arch.wave and rings.first_wgmma(
             list(loop.body)
         )
         if loop.stages > 2 and drifts and all(map(self.always_direct, works)):
-            return rings.by_signals(loop, works, once)
+            return rings.by_mbarriers(loop, works, once)
         return rings.in_step(loop, works, once)
 
     def always_direct(self, work: Work) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from memhammer.ir import intrinsics, ops
 from memhammer.ir.expr import Buffer, Expr, const
 from memhammer.ir.stmt import Alloc, For, If, Stmt
-from memhammer.plan.steps import Product, Signal, Sync, Work
+from memhammer.plan.steps import Mbarrier, Product, Sync, Work
 from memhammer.plan.streams import ahead, data_loads
 
 
@@ -19,9 +19,9 @@ class Ring:
     after: list[Stmt]
 
 
-def first_group_product(body: list[Stmt]) -> int:
+def first_wgmma(body: list[Stmt]) -> int:
     """The position just past it, or 0."""
-    return next((i + 1 for i, s in enumerate(body) if isinstance(s, Product) and s.group), 0)
+    return next((i + 1 for i, s in enumerate(body) if isinstance(s, Product) and s.is_wgmma), 0)
 
 
 def _with_first_slot(loop: For, once: list[Work], ordered: bool) -> list[Stmt]:
@@ -41,7 +41,7 @@ def in_step(loop: For, works: list[Work], once: list[Work]) -> Ring:
     refill = [*ahead("issue", works, loop, loop.var + lead, ordered=True), commit]
     refill += ahead("lookup", works, loop, loop.var + lead + 1)
     rest = [stmt for stmt in loop.body if stmt not in works]
-    split = first_group_product(rest)  # while that runs, the waves are free to issue copies
+    split = first_wgmma(rest)  # while that runs, the waves are free to issue copies
     tiles = tuple(work.nest.buffer for work in works + once)
     arrive = [Sync(intrinsics.COPY_WAIT, lead - 1, tiles), Sync(intrinsics.BARRIER)]
     return Ring(before, [*arrive, *rest[:split], *refill, *rest[split:]], [])
@@ -60,43 +60,47 @@ def through_registers(loop: For, works: list[Work]) -> Ring:
         before += ahead("issue", held, loop, zero + step, ordered=step > 0) + fetch(zero + step + 1)
     refill = ahead("issue", held, loop, loop.var + lead, ordered=True) + fetch(loop.var + lead + 1)
     rest = [stmt for stmt in loop.body if stmt not in works]
-    split = first_group_product(rest)
+    split = first_wgmma(rest)
     return Ring(before, [Sync(intrinsics.BARRIER), *rest[:split], *refill, *rest[split:]], [])
 
 
-def by_signals(loop: For, works: list[Work], once: list[Work]) -> Ring:
-    """Each slot has a "full" and a "free" signal, and there is no barrier.
+def by_mbarriers(loop: For, works: list[Work], once: list[Work]) -> Ring:
+    """Each slot has a "full" and a "free" mbarrier, and there is no barrier.
 
-    Groups of waves can then drift apart, so that one's softmax runs under another's products.
+    Warpgroups can then drift apart, so that one's softmax runs under another's products.
     An iteration's last product runs on into the next, and its slot is freed there.
     """
     slots, index, site = loop.stages, loop.var, loop.site
-    signals = Buffer("signals", "uint64", (const(2 * slots),), "shared")
+    mbarriers = Buffer("mbarriers", "uint64", (const(2 * slots),), "shared")
 
-    def signal(name: str, position: Expr, free: bool = False) -> Signal:
-        slot, turn = (ops.cast(x, "int32") for x in (position % slots, position // slots % 2))
-        return Signal(name, signals, slot + slots * free, turn, site=site)
+    def mbarrier(name: str, position: Expr, free: bool = False) -> Mbarrier:
+        slot, parity = (ops.cast(x, "int32") for x in (position % slots, position // slots % 2))
+        return Mbarrier(name, mbarriers, slot + slots * free, parity, site=site)
 
     def when(condition: Expr, *body: Stmt) -> list[Stmt]:
         return [] if condition is ops.FALSE else [If(condition, body=body, site=site)]
 
     def fill(position: Expr) -> list[Stmt]:
-        freed = signal(intrinsics.SIGNAL_WAIT, position - slots, free=True)
+        freed = mbarrier(intrinsics.MBARRIER_WAIT, position - slots, free=True)
         wait = when(ops.negate(ops.lt(position, slots)), freed)
         copies = ahead("issue", works, loop, position, ordered=True, checked=False)
-        full = signal(intrinsics.SIGNAL_COPIES, position)
+        full = mbarrier(intrinsics.MBARRIER_ARRIVE_COPIES, position)
         steps = when(ops.lt(position, loop.extent), *wait, *copies, full)
         return steps + ahead("lookup", works, loop, position + 1)
 
     zero, tiles = const(0, index.dtype), tuple(work.nest.buffer for work in works + once)
-    before: list[Stmt] = [Alloc(signals, site=site), *ahead("lookup", works, loop, zero)]
-    before += [Signal(intrinsics.SIGNAL_OPEN, signals, tiles=tiles), Sync(intrinsics.BARRIER)]
+    before: list[Stmt] = [Alloc(mbarriers, site=site), *ahead("lookup", works, loop, zero)]
+    before += [Mbarrier(intrinsics.MBARRIER_INIT, mbarriers, tiles=tiles), Sync(intrinsics.BARRIER)]
     before += _with_first_slot(loop, once, ordered=True)
     for step in range(slots - 1):
         before += fill(zero + step)
     rest = [stmt for stmt in loop.body if stmt not in works]
-    split = first_group_product(rest)
-    arrive = [signal(intrinsics.SIGNAL_WAIT, index)]
-    free = when(ops.lt(zero, index), signal(intrinsics.SIGNAL_READS, index + slots - 1, free=True))
+    split = first_wgmma(rest)
+    arrive = [mbarrier(intrinsics.MBARRIER_WAIT, index)]
+    free = when(
+        ops.lt(zero, index), mbarrier(intrinsics.MBARRIER_ARRIVE, index + slots - 1, free=True)
+    )
     body = [*arrive, *rest[:split], *free, *rest[split:], *fill(index + slots - 1)]
-    return Ring(before, body, [Sync(intrinsics.BARRIER), Signal(intrinsics.SIGNAL_CLOSE, signals)])
+    return Ring(
+        before, body, [Sync(intrinsics.BARRIER), Mbarrier(intrinsics.MBARRIER_INVAL, mbarriers)]
+    )

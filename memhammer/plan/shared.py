@@ -17,7 +17,7 @@ from memhammer.ir.expr import Buffer, Expr
 from memhammer.ir.rewrite import substitute
 from memhammer.ir.sample import Points
 from memhammer.layout import Layout, Swizzle
-from memhammer.plan import groups, products, vectors
+from memhammer.plan import products, vectors, wgmma
 from memhammer.plan.conflicts import BankSearch, Probe
 from memhammer.plan.layouts import Layouts
 from memhammer.plan.steps import Access, Product, SharedTile, Work
@@ -50,9 +50,9 @@ def choose_inner_dims(
 
     for tile, found in users.items():
         tilings = [(nest, layouts.tilings[nest]) for nest in found if nest in layouts.tilings]
-        grouped = any(groups.could_be_group(*pair, threads, arch) for pair in tilings)
+        for_wgmma = any(wgmma.suits(*pair, threads, arch) for pair in tilings)
         others = [dim for dim, size in enumerate(tile.extents) if size > 1 and dim != inner[tile]]
-        if others and not grouped and any(nest.tiles() for nest in found):
+        if others and not for_wgmma and any(nest.tiles() for nest in found):
             fragments = [a for a, _ in accesses(tile, inner[tile]) if a.map.layout]
             if not all(a.collective or a.size == vectors.WIDEST for a in fragments):
                 inner[tile] = min([inner[tile], *others], key=functools.partial(cost, tile))
@@ -131,7 +131,7 @@ def lay_out(
     """
     shape, size = list(tile.extents) or [1], dtypes.size(tile.dtype)
     if any(isinstance(work, Product) and tile in read_directly(work) for work in works):
-        width = groups.panel_width(tile, inner)
+        width = wgmma.panel_width(tile, inner)
         flips = tuple((6 + bit, 8 << bit) for bit in range(width.bit_length() - 4))
         count = -(-tile.count // 512) * 512
         return [SharedTile(Layout.dense(shape, inner, width), Swizzle(flips), count, 1024)]
@@ -156,6 +156,8 @@ def lay_out(
 
 
 def read_directly(product: Product) -> list[Buffer]:
-    """The tiles that a group product reads by itself."""
+    """The tiles that a wgmma reads by itself."""
     operands = products.operands(product.tiling, product.nest.value)
-    return [e.value for e in operands[0 if product.a_in_shared else 1 :]] if product.group else []
+    return (
+        [e.value for e in operands[0 if product.a_in_shared else 1 :]] if product.is_wgmma else []
+    )

@@ -101,7 +101,7 @@ class Tiling:
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Product(Work):
     tiling: Tiling
-    group: bool = False  # four waves together, with `b` left in shared memory
+    is_wgmma: bool = False  # four waves together, with `b` left in shared memory
     a_in_shared: bool = False
 
 
@@ -129,14 +129,14 @@ class Sync(Stmt):
 
 
 @dataclass(frozen=True, eq=False)
-class Signal(Stmt):
-    """An operation on a ring's signals, by its intrinsic's name. The first half mean "full"."""
+class Mbarrier(Stmt):
+    """An operation on a ring's mbarriers, by its intrinsic's name. The first half mean "full"."""
 
     name: str
-    signals: Buffer
+    mbarriers: Buffer
     slot: Expr | None = None
-    turn: Expr | None = None  # the parity of the round that a wait is for
-    tiles: tuple[Buffer, ...] = ()  # what the signals protect from now on
+    parity: Expr | None = None  # of the phase that a wait is for
+    tiles: tuple[Buffer, ...] = ()  # what the mbarriers protect from now on
 
 
 @dataclass(frozen=True)

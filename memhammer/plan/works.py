@@ -13,7 +13,7 @@ from memhammer.frontend import Nest
 from memhammer.ir import dtypes, ops
 from memhammer.ir.expr import Expr
 from memhammer.ir.rewrite import loads
-from memhammer.plan import groups, products, vectors
+from memhammer.plan import products, vectors, wgmma
 from memhammer.plan.conversions import parts_of
 from memhammer.plan.edges import interior
 from memhammer.plan.layouts import Layouts
@@ -50,15 +50,20 @@ class Dealer:
                 variants = (fast, *variants)
         if not tiling:
             return Work(dealt, variants, site=nest.site)
-        group = a_in_shared = False
-        if in_step and groups.could_be_group(nest, tiling, self.threads, self.arch):
-            group, a_in_shared = groups.group_operands(nest, tiling, self.threads, self.inner)
-        if group:
+        is_wgmma = a_in_shared = False
+        if in_step and wgmma.suits(nest, tiling, self.threads, self.arch):
+            is_wgmma, a_in_shared = wgmma.operands(nest, tiling, self.threads, self.inner)
+        if is_wgmma:
             direct = products.operands(tiling, nest.value)[0 if a_in_shared else 1 :]
             reads = {e: access for e, access in variants[-1].reads.items() if e not in direct}
             variants = (dataclasses.replace(variants[-1], reads=reads),)
         return Product(
-            dealt, variants, site=nest.site, tiling=tiling, group=group, a_in_shared=a_in_shared
+            dealt,
+            variants,
+            site=nest.site,
+            tiling=tiling,
+            is_wgmma=is_wgmma,
+            a_in_shared=a_in_shared,
         )
 
     def _variant(
@@ -97,7 +102,7 @@ class Dealer:
     def _copy_map(self, nest: Nest) -> ThreadMap:
         """Consecutive threads take consecutive vectors of the global side, whichever that is.
 
-        Where the other side runs along another axis, each thread takes a small block and turns
+        Where the other side runs along another axis, each thread takes a small block and transposes
         it in registers.
         """
         runs = dict.fromkeys(nest.axes, 1)

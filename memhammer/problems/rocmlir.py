@@ -34,14 +34,14 @@ _LONG_NAMES = {
 def gemm(flags: Flags) -> list[Problem]:
     g, m, n, k = flags.integer("g", 1), *map(flags.integer, "mnk")
     types, out_type = flags.types(), flags.out_type()
-    turned = [flags.truths(f"trans{name}", [False, True]) for name in "AB"]
-    turned.append(flags.truths("transC", [False]))
+    transposed = [flags.truths(f"trans{name}", [False, True]) for name in "AB"]
+    transposed.append(flags.truths("transC", [False]))
     flags.finish()
     problems: list[Problem] = []
-    for dtype, turns in itertools.product(types, itertools.product(*turned)):
+    for dtype, flags in itertools.product(types, itertools.product(*transposed)):
         a, b, c = (
-            Layout.ordered(shape, (0, 2, 1) if turn else None)
-            for shape, turn in zip([(g, m, k), (g, k, n), (g, m, n)], turns, strict=True)
+            Layout.ordered(shape, (0, 2, 1) if flag else None)
+            for shape, flag in zip([(g, m, k), (g, k, n), (g, m, n)], flags, strict=True)
         )
         problems.append(GemmProblem(dtype, a, b, c, out_type or dtype))
     return list(dict.fromkeys(problems))

@@ -13,9 +13,9 @@ from memhammer.ir.expr import Buffer
 from memhammer.ir.lowered import Frame
 from memhammer.ir.probes import probes_of
 from memhammer.ir.stmt import Function, buffers_written, statements
+from memhammer.sim.mbarriers import MbarrierMachine
 from memhammer.sim.memory import GlobalBuffer
 from memhammer.sim.probes import ProbeLog
-from memhammer.sim.signals import SignallingMachine
 from memhammer.sim.threads import Threads
 
 __all__ = ["run"]
@@ -41,7 +41,7 @@ def run(function: Function, arch: Arch, grid: Sequence[int], args: Sequence[Any]
         for first in groups[::step]:
             batch = groups[first : first + step]
             threads = Threads(function.name, grid, frame.block, arch.wave, batch)
-            conflicts += SignallingMachine(frame, arch, threads, memory, scalars, log).run()
+            conflicts += MbarrierMachine(frame, arch, threads, memory, scalars, log).run()
     finally:  # what was printed before a fault is what explains it
         log.print_lines()
     return conflicts

@@ -1,4 +1,4 @@
-"""Work that finishes only when it is waited for: asynchronous copies and group products."""
+"""Work that finishes only when it is waited for: asynchronous copies and wgmma."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from memhammer.sim.memory import Access, SharedMemory
 from memhammer.sim.threads import Threads
 from memhammer.sim.values import Array, Mask
 
-GROUP_THREADS = 128
-_DEPTH = 16  # of one group product
+WARPGROUP_THREADS = 128
+_DEPTH = 16  # of one wgmma
 _VECTOR = 8  # elements in 16 bytes
 
 
@@ -67,7 +67,7 @@ def read_operand(
 ) -> tuple[Array, Access]:
     """[group, count, depth], read as the hardware reads a tile from its descriptor."""
     threads, width = shared.threads, steps["width"]
-    corners = threads.spread(start).reshape(-1, GROUP_THREADS)
+    corners = threads.spread(start).reshape(-1, WARPGROUP_THREADS)
     differs = (corners != corners[:, :1]).ravel() & mask
     if differs.any():
         raise threads.fault(
@@ -78,10 +78,10 @@ def read_operand(
     )
     panel, within = np.divmod(along * 16, width)
     relative = down // 8 * steps["rows"] + down % 8 * width + panel * steps["panels"] + within
-    leaders = np.flatnonzero(mask[::GROUP_THREADS])
+    leaders = np.flatnonzero(mask[::WARPGROUP_THREADS])
     address = tile.offset + corners[leaders, :1] * 2 + relative.ravel()
     address ^= (address >> 7 & width // 16 - 1) << 4
-    rows = np.repeat(leaders * GROUP_THREADS, relative.size)
+    rows = np.repeat(leaders * WARPGROUP_THREADS, relative.size)
     access = Access(threads, tile, rows, (address.ravel() - tile.offset) // 2, _VECTOR)
     matrices = np.zeros((len(corners), len(down), down.shape[1] * _VECTOR), np.float32)
     matrices[leaders] = shared.read(access, by_all=True).reshape(-1, *matrices.shape[1:])

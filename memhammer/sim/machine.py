@@ -14,7 +14,7 @@ from memhammer.ir.expr import Buffer, Expr, const
 from memhammer.ir.lowered import Frame
 from memhammer.ir.stmt import Alloc, Body, Effect, For, If, Jump, Let, Store, While
 from memhammer.sim import background, values, waves
-from memhammer.sim.background import GROUP_THREADS, Queue
+from memhammer.sim.background import WARPGROUP_THREADS, Queue
 from memhammer.sim.memory import Access, GlobalBuffer, SharedMemory
 from memhammer.sim.probes import ProbeLog
 from memhammer.sim.threads import Threads
@@ -212,15 +212,15 @@ class Machine:
                 self._copy(mask, *args)
             case intrinsics.COPY_IN_ORDER:
                 self._copy(mask, *self._as_plain_copy(args, mask))
-            case intrinsics.COPY_COMMIT | intrinsics.GROUP_COMMIT:
+            case intrinsics.COPY_COMMIT | intrinsics.WGMMA_COMMIT:
                 (self.copies if name == intrinsics.COPY_COMMIT else self.products).commit(mask)
-            case intrinsics.COPY_WAIT | intrinsics.GROUP_WAIT:
+            case intrinsics.COPY_WAIT | intrinsics.WGMMA_WAIT:
                 (self.copies if name == intrinsics.COPY_WAIT else self.products).wait(
                     mask, args[0].value
                 )
-            case intrinsics.GROUP_PRODUCT:
-                self._group_product(args, mask)
-            case intrinsics.WAVE_SYNC | intrinsics.GROUP_BEGIN | intrinsics.GROUP_PUBLISH:
+            case intrinsics.WGMMA:
+                self._wgmma(args, mask)
+            case intrinsics.WAVE_SYNC | intrinsics.WGMMA_FENCE | intrinsics.ASYNC_PROXY_FENCE:
                 self.threads.check_together(
                     mask, self.threads.wave_size, f"'{name}' needs all lanes of a wave"
                 )
@@ -254,10 +254,10 @@ class Machine:
 
         self.copies.add(mask, arrive)
 
-    def _group_product(self, args: Sequence[Expr], mask: Mask) -> None:
+    def _wgmma(self, args: Sequence[Expr], mask: Mask) -> None:
         threads, instruction = self.threads, self.arch.matrix[0]
-        threads.check_together(mask, GROUP_THREADS, "a group product needs four whole waves")
-        given = dict(zip(intrinsics.GROUP_ARGUMENTS, args, strict=False))
+        threads.check_together(mask, WARPGROUP_THREADS, "a wgmma needs four whole waves")
+        given = dict(zip(intrinsics.WGMMA_ARGUMENTS, args, strict=False))
         registers = [(address.value, address.args[0].value) for address in args[len(given) :]]
         reads = []
 

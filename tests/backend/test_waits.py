@@ -111,12 +111,12 @@ def test_fences_alone_give_an_error_and_no_binary(arch, monkeypatch):
         (
             "gfx1201",
             f"global_store_b32 | ds_store_b32 | s_wait_storecnt_dscnt {{}} | {GLOBAL}"
-            " | s_barrier_signal -1",
+            " | s_barrier_mbarrier -1",
             ("global store", "0x100", "0x0"),
         ),
         (
             "gfx1201",
-            "ds_load_b32 | s_wait_loadcnt_dscnt {} | s_barrier_signal -1",
+            "ds_load_b32 | s_wait_loadcnt_dscnt {} | s_barrier_mbarrier -1",
             ("LDS", "0x1", "0x100"),
         ),
     ],

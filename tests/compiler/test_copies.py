@@ -178,7 +178,7 @@ PRODUCT = """
         ("gfx1151", "wmma", "float16", 1),
         ("gfx1201", "wmma", "bfloat16", 2),
         ("sm_80", "mma", "float16", 3),
-        ("sm_90a", "group_product", "bfloat16", 2),
+        ("sm_90a", "wgmma", "bfloat16", 2),
     ],
 )
 def test_fragments_from_shared_and_accumulators_to_memory(arch, instruction, dtype, stages):

@@ -78,9 +78,9 @@ def test_loops_shorter_and_longer_than_the_pipeline(arch, stages):
         ("gfx942", 2, "_ahead", "mh_copy", 2),
         ("gfx942", 3, "_ahead", "mh_copy", 1),
         ("gfx950", 2, "mh_copy_in_order", "mh_copy_async", None),
-        ("sm_80", 3, "mh_copy_async", "mh_signal", 1),
-        ("sm_90a", 2, "mh_group_product", "mh_signal", 1),
-        ("sm_90a", 3, "mh_signal_wait", "mh_copy_wait", 0),
+        ("sm_80", 3, "mh_copy_async", "mh_mbarrier", 1),
+        ("sm_90a", 2, "mh_wgmma", "mh_mbarrier", 1),
+        ("sm_90a", 3, "mh_mbarrier_wait", "mh_copy_wait", 0),
     ],
 )
 def test_how_each_chip_runs_ahead(arch, stages, present, absent, barriers):
@@ -95,9 +95,9 @@ def test_a_product_does_not_reload_its_operand_while_it_runs():
     text = PAGED_PRODUCT.replace("As[wave * 16 + i, k]", "As[i * 8 + wave, k]")
     func = parse(text.format(stages=3, first="T.evaluate(0)", auto_copy=1))
     loop = mh.lower(func, "sm_90a").script().partition("for n in")[2]
-    steps = re.findall(r'"mh_(group_wait", \d|load_matrix|group_product)', loop)
-    assert steps[:2] == ['group_wait", 0', "load_matrix"]
-    assert "group_product" in steps
+    steps = re.findall(r'"mh_(wgmma_wait", \d|load_matrix|wgmma)', loop)
+    assert steps[:2] == ['wgmma_wait", 0', "load_matrix"]
+    assert "wgmma" in steps
 
 
 def without(text, pattern):
@@ -110,10 +110,14 @@ def without(text, pattern):
     ("arch", "removed", "fault"),
     [
         ("gfx950", r'T\.call_extern\("void", "mh_copy_wait".*', "before its asynchronous copy"),
-        ("sm_90a", r"T\.call_extern.*signal_wait.*signals\[(?!.*\+ 3\]).*", "asynchronous copy"),
-        ("sm_90a", r"T\.call_extern.*signal_wait.*\+ 3\].*", "before waiting for their signal"),
-        ("sm_90a", r"T\.call_extern.*signal_reads.*", "a signal that never comes"),
-        ("sm_90a", r'T\.call_extern\("void", "mh_group_wait", 1.*', "race"),
+        (
+            "sm_90a",
+            r"T\.call_extern.*mbarrier_wait.*mbarriers\[(?!.*\+ 3\]).*",
+            "asynchronous copy",
+        ),
+        ("sm_90a", r"T\.call_extern.*mbarrier_wait.*\+ 3\].*", "before waiting for their mbarrier"),
+        ("sm_90a", r"T\.call_extern.*mbarrier_arrive\b.*", "an mbarrier that never comes"),
+        ("sm_90a", r'T\.call_extern\("void", "mh_wgmma_wait", 1.*', "race"),
     ],
 )
 def test_a_missing_wait_is_caught(arch, removed, fault):

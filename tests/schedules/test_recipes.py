@@ -29,7 +29,7 @@ def test_matmul_with_a_symbolic_m(arch):
     assert run_matmul("M", 131, 136, 72, arch).report.matrix_instructions
 
 
-def test_edge_tiles_keep_group_products_and_asynchronous_copies():
+def test_edge_tiles_keep_wgmma_and_asynchronous_copies():
     program = mh.compile(schedule_matmul(Schedule(matmul("M", 1000, 1000))), "sm_90a")
     assert "wgmma.mma_async" in program.assembly
     assert "cp.async.cg" in program.assembly

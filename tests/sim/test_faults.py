@@ -68,7 +68,7 @@ def test_fault_in_lowered_text(arch, pattern, replacement, what, buffer):
     ("arch", "wait", "what"),
     [
         ("sm_80", "copy_wait", "before its asynchronous copy was waited for"),
-        ("sm_90a", "group_wait", "running product's result|another wave read"),
+        ("sm_90a", "wgmma_wait", "running product's result|another wave read"),
     ],
 )
 def test_missing_wait(arch, wait, what):
@@ -79,8 +79,8 @@ def test_missing_wait(arch, wait, what):
     assert_caught(func, arch, arguments, what)
 
 
-@pytest.mark.parametrize(("stride", "turns"), [(0, 1), (1, 1), (2, 2), (32, 32), (33, 1)])
-def test_bank_conflicts_are_counted(stride, turns):
+@pytest.mark.parametrize(("stride", "passes"), [(0, 1), (1, 1), (2, 2), (32, 32), (33, 1)])
+def test_bank_conflicts_are_counted(stride, passes):
     """Threads that read words `stride` apart, from a tile that is not swizzled."""
     arguments = {"A": data(2048, dtype="float32"), "B": np.zeros(32, "float32")}
     body = """
@@ -93,5 +93,5 @@ def test_bank_conflicts_are_counted(stride, turns):
     func = program(body, arguments)
     func = edited(func, "gfx1201", r"= S\[.*\]", f"= S[tx * {stride}]")
     (_, b), launch = simulated(func, "gfx1201", *arguments.values())
-    assert launch.lds_conflicts == turns - 1
+    assert launch.lds_conflicts == passes - 1
     np.testing.assert_array_equal(b, arguments["A"][np.arange(32) * stride])

@@ -68,8 +68,8 @@ def _most_queries(call: Call) -> int:
 
 
 def _is_too_large(call: Call, count: int, queries: int) -> bool:
-    turns = call.tensors["q"].shape[0] // max(queries, 1)
-    return count + turns > _MOST_WORKGROUPS
+    passes = call.tensors["q"].shape[0] // max(queries, 1)
+    return count + passes > _MOST_WORKGROUPS
 
 
 def _may_be_mixed(call: Call, count: int) -> bool:

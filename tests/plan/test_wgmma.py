@@ -41,7 +41,7 @@ TILES = [(4, 16, 16, 16, 1), (8, 16, 48, 48, 3), (8, 32, 96, 32, 4), (4, 16, 320
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("transposed", ["", "b", "ab"])
 @pytest.mark.parametrize("tiles", TILES, ids=str)
-def test_group_products(tiles, transposed, device):
+def test_wgmma(tiles, transposed, device):
     fields = dict(zip(NAMES, tiles, strict=True))
     waves, rows, columns, depth, _ = tiles
     torch.manual_seed(0)
@@ -58,4 +58,4 @@ def test_group_products(tiles, transposed, device):
     with mh.simulate("sm_90a") if device == "cpu" else contextlib.nullcontext():
         mh.jit(lambda _: func)("sm_90a")(*args, out)
     assert torch.equal(out.cpu(), a.float() @ b.float().T)
-    assert "mh_group_product" in mh.lower(func, "sm_90a").script()
+    assert "mh_wgmma" in mh.lower(func, "sm_90a").script()

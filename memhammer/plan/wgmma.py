@@ -12,7 +12,7 @@ from memhammer.ir.expr import Buffer, Expr, var
 from memhammer.ir.rewrite import substitute
 from memhammer.ir.stmt import Alloc, Body, For, If, Stmt, buffers_read, with_bodies
 from memhammer.plan import products
-from memhammer.plan.steps import Ahead, Product, Signal, Sync, Tiling, Work
+from memhammer.plan.steps import Ahead, Mbarrier, Product, Sync, Tiling, Work
 from memhammer.plan.threads import Threads
 from memhammer.plan.vectors import InnerDims
 
@@ -28,10 +28,10 @@ def panel_width(tile: Buffer, inner: int) -> int:
     return next((width for width in (64, 32, 16) if tile.extents[inner] % width == 0), 0)
 
 
-def could_be_group(nest: Nest, tiling: Tiling, threads: Threads, arch: Arch) -> bool:
+def suits(nest: Nest, tiling: Tiling, threads: Threads, arch: Arch) -> bool:
     """All that can be checked before the layouts of shared tiles are chosen."""
     if (
-        not arch.group_products
+        not arch.has_wgmma
         or tiling.swapped
         or threads.units[0:1] == ()
         or nest.guard is not ops.TRUE
@@ -69,9 +69,7 @@ def is_readable(element: Expr, rows: Expr, columns: Expr, inner: InnerDims, step
     return aligned and steady and products.alignment(columns) >= step
 
 
-def group_operands(
-    nest: Nest, tiling: Tiling, threads: Threads, inner: InnerDims
-) -> tuple[bool, bool]:
+def operands(nest: Nest, tiling: Tiling, threads: Threads, inner: InnerDims) -> tuple[bool, bool]:
     """Whether `b` can stay in shared memory, and whether `a` can too."""
     m, n, k = (tiling.axes[role] for role in "mnk")
     a, b = products.operands(tiling, nest.value)
@@ -107,7 +105,7 @@ def _finish(running: list[Product], count: int) -> list[Stmt]:
     del running[:count]
     busy = {product.nest.buffer for product in running}
     idle = tuple(buffer for buffer in done if buffer not in busy)
-    return [Sync(intrinsics.GROUP_WAIT, len(running), idle)] if done else []
+    return [Sync(intrinsics.WGMMA_WAIT, len(running), idle)] if done else []
 
 
 def _with_waits(body: Body, running: list[Product], runs_on: bool) -> Iterator[Stmt]:
@@ -131,32 +129,32 @@ def _with_waits(body: Body, running: list[Product], runs_on: bool) -> Iterator[S
                 if _only_fetches(stmt)
                 else with_bodies(stmt, lambda inner: place_waits(inner, runs_on))
             )
-        if isinstance(stmt, Product) and stmt.group:
+        if isinstance(stmt, Product) and stmt.is_wgmma:
             running.append(stmt)
             issued += 1
 
 
 def _frees_slot(stmt: Stmt) -> bool:
     inner = stmt.body if isinstance(stmt, If) else ()
-    return any(isinstance(s, Signal) and s.name == intrinsics.SIGNAL_READS for s in inner)
+    return any(isinstance(s, Mbarrier) and s.name == intrinsics.MBARRIER_ARRIVE for s in inner)
 
 
 def _only_fetches(stmt: Stmt) -> bool:
     if isinstance(stmt, Ahead):
         return stmt.ordered or stmt.kind != "issue"
-    if isinstance(stmt, Signal):
+    if isinstance(stmt, Mbarrier):
         return not stmt.tiles
     return isinstance(stmt, If) and all(_only_fetches(s) for body in stmt.bodies() for s in body)
 
 
 def _must_follow(stmt: Stmt, product: Product) -> bool:
     target, used = product.nest.buffer, buffers_read(product.nest)
-    if isinstance(stmt, Product) and stmt.group:
+    if isinstance(stmt, Product) and stmt.is_wgmma:
         sources = {source.value for source in stmt.nest.sources}
         reloads = stmt is product and not stmt.a_in_shared  # into registers that it still reads
         return reloads or target in sources or stmt.nest.buffer in used - {target}
     if isinstance(stmt, Work):
         return stmt.nest.buffer in used or target in buffers_read(stmt.nest)
     if isinstance(stmt, Sync):
-        return stmt.name not in (intrinsics.COPY_COMMIT, intrinsics.GROUP_PUBLISH)
+        return stmt.name not in (intrinsics.COPY_COMMIT, intrinsics.ASYNC_PROXY_FENCE)
     return not (isinstance(stmt, Alloc) or _only_fetches(stmt))
