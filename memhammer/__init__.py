@@ -4,13 +4,16 @@ from typing import TYPE_CHECKING
 
 from memhammer import _lazy, _version, _when_tvm_loads
 from memhammer.errors import CompileError, CompileWarning, SimulationError
-from memhammer.specialize import current_arch, jit
 
 if TYPE_CHECKING:
     from memhammer import kernels, schedules
-    from memhammer.compiler import compile, lower
+    from memhammer.compiler import lower
+    from memhammer.definition.kernel import define
+    from memhammer.definition.operators import operator
+    from memhammer.definition.programs import compile, jit
     from memhammer.printing import device_print
     from memhammer.runtime.bundle import load_bundle
+    from memhammer.runtime.program import current_arch
     from memhammer.simulation import simulate
     from memhammer.tvm_pipeline import target
     from memhammer.views import View, as_view, interpret_memory
@@ -24,12 +27,14 @@ __all__ = [
     "as_view",
     "compile",
     "current_arch",
+    "define",
     "device_print",
     "interpret_memory",
     "jit",
     "kernels",
     "load_bundle",
     "lower",
+    "operator",
     "schedules",
     "simulate",
     "target",
@@ -40,12 +45,16 @@ _lazy.export(
     {
         "View": "views",
         "as_view": "views",
-        "compile": "compiler",
+        "compile": "definition.programs",
+        "current_arch": "runtime.program",
+        "define": "definition.kernel",
         "device_print": "printing",
         "interpret_memory": "views",
+        "jit": "definition.programs",
         "kernels": "",
         "load_bundle": "runtime.bundle",
         "lower": "compiler",
+        "operator": "definition.operators",
         "schedules": "",
         "simulate": "simulation",
         "target": "tvm_pipeline",

@@ -5,11 +5,14 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import sys
+import time
 from collections.abc import Mapping
 from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+
+IMPORTED = time.time()  # a source file that is edited later may differ from the code that runs
 
 
 def export(package: str, homes: Mapping[str, str]) -> None:

@@ -24,9 +24,7 @@ from memhammer.ir.write import write_function
 from memhammer.lower import lower_plan
 from memhammer.plan import Plan, make_plan
 from memhammer.report import Report, make_report
-from memhammer.runtime.program import Program
 from memhammer.runtime.signature import Signature
-from memhammer.specialize import CachedImage
 
 _T = TypeVar("_T")
 _RECURSION = 20_000  # expressions are walked recursively
@@ -170,11 +168,3 @@ def lower(func: Any, arch: Any) -> tvm.IRModule:
     builds = {name: Build(f, name, chip) for name, f in functions_of(func).items()}
     issue(warning for build in builds.values() for warning in build.warnings)
     return tvm.IRModule({name: build.lowered for name, build in builds.items()})
-
-
-def compile(func: Any, arch: Any) -> Program:
-    """Compile a PrimFunc, an IRModule of one function, or a Schedule."""
-    build = start_build(func, arch)
-    program = Program(CachedImage(build.arch, lambda: build))
-    _ = program.binary  # so that errors and warnings show here, and not at the first launch
-    return program

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from memhammer.arch import Arch, lookup
-from memhammer.runtime.image import Dim3
-from memhammer.runtime.program import EXECUTOR, Image
+from memhammer.runtime.image import Dim3, Image
+from memhammer.runtime.program import EXECUTOR
 
 if TYPE_CHECKING:  # a launcher runs stored binaries without TVM
     from memhammer.compiler import Build

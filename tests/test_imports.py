@@ -21,7 +21,6 @@ USERS = {
     "layout",
     "views",
     "problems",
-    "tuning",
     *mh.__all__,
 }
 MAY_IMPORT = {
@@ -34,14 +33,16 @@ MAY_IMPORT = {
     "report": FRONT | {"arch", "frontend", "plan"},
     "backend": {"_files", "_toolchain", "arch", "ir", "errors", "tvm"},
     "sim": {"arch", "ir", "errors"},
-    "runtime": {"_files", "_lock", "_version", "arch", "errors"},
+    "runtime": {"_files", "_lazy", "_lock", "_version", "arch", "errors"},
     "views": {"layout", "runtime"},
     "problems": {"_files", "layout", "views"},
     # The file of winners lives in the runtime's cache folder, and the benchmarks time candidates.
-    "tuning": USERS | {"runtime", "benchmarks"},
-    "deploy": USERS | {"runtime", "benchmarks", "errors", "specialize"},
-    "schedules": USERS - {"kernels"} | {"tvm", "runtime"},
-    "kernels": USERS | {"tvm", "operators"},
+    "tuning": USERS | {"_script", "runtime", "benchmarks", "definition"},
+    "definition": {"_lazy", "_lock", "_toolchain", "arch", "compiler", "errors", "runtime"}
+    | {"tuning", "tvm", "views"},
+    "deploy": USERS | {"runtime", "benchmarks", "errors", "definition", "tuning", "_script"},
+    "schedules": USERS - {"kernels"} | {"tvm"},
+    "kernels": USERS | {"tvm"},
 }
 TOP = {"cli", "benchmarks"}  # may import anything
 

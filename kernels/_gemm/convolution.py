@@ -22,7 +22,6 @@ from memhammer.kernels._gemm.implicit_gemm import (
 )
 from memhammer.kernels._gemm.launch_cache import Launch, launch
 from memhammer.layout import Layout
-from memhammer.operators import operator
 from memhammer.problems import ConvProblem
 
 
@@ -34,7 +33,7 @@ class _Digit(NamedTuple):
     step: int = 1
 
 
-@operator(writes=["out"])
+@mh.operator(writes=["out"])
 def conv2d(
     x: Any,
     weight: Any,

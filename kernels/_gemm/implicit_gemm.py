@@ -8,13 +8,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import memhammer as mh
 from memhammer.layout import Layout
 from memhammer.schedules.tiles.gemm import GemmTiles, gemm_tiles
-from memhammer.tuning.tuned import tuned
 
 ACTIVATIONS = ("relu", "gelu", "silu")
 Epilogue = str | Callable[[Any], Any] | None
@@ -28,8 +27,7 @@ _INT32 = (1 << 31) - (1 << 12)  # with room for a tile past the edge
 class Formula:
     """A function, known by what it computes: a new lambda may be an old one, and the reverse."""
 
-    text: str
-    function: Callable[[Any], Any] = field(compare=False)
+    script: str  # of a PrimFunc that evaluates it
 
 
 @dataclass(frozen=True)
@@ -128,8 +126,8 @@ class _Scalars(list[int]):
         return Operand(matrix.dtype, matrix.align, strides, origin, matrix.coordinates)
 
 
-@mh.jit
-def _program(arch: str, product: Product, tiles: GemmTiles) -> Any:
+@mh.define("memhammer.gemm", version=1, stable=True)
+def product_program(arch: str, product: Product, tiles: GemmTiles) -> Any:
     from memhammer.kernels._gemm.program import scheduled_product
 
     return scheduled_product(product, tiles)
@@ -142,7 +140,7 @@ def checked_epilogue(epilogue: Epilogue) -> str | Formula | None:
         return epilogue
     from memhammer.kernels._gemm.program import spell
 
-    return Formula(spell(epilogue), epilogue)
+    return Formula(spell(epilogue))
 
 
 def bias_view(bias: Any, shape: Sequence[int], dtype: str) -> mh.View:
@@ -176,7 +174,24 @@ def prepare_product(
         )
         return lambda a, b, *rest: launch(_zero(a), _zero(b), *rest)
     a, b = matrices[:2]
-    tiles = tuned(key, arch, gemm_tiles(arch, a.dtype, *sizes[:3], a.is_wide and b.is_wide))
+    program, tiles = product_program.choose(
+        arch,
+        lambda tiles: _described(name, sizes, matrices, epilogue, tiles)[:1],
+        key=key,
+        default=gemm_tiles(arch, a.dtype, *sizes[:3], a.is_wide and b.is_wide),
+    )
+    _, scalars = _described(name, sizes, matrices, epilogue, tiles)
+    return lambda *memory: program(*memory, *scalars)
+
+
+def _described(
+    name: str,
+    sizes: tuple[int, int, int, int],
+    matrices: Sequence[Matrix],
+    epilogue: str | Formula | None,
+    tiles: GemmTiles,
+) -> tuple[Product, list[int]]:
+    """What is compiled in for these tiles, and the scalars that are passed at launch."""
     scalars, band = _Scalars(), _band(*sizes[1:3], tiles)
     rows, columns, depth = tiles.shape
     # A gather divides by its sizes, so only M, which holds the batch, can stay open.
@@ -200,8 +215,7 @@ def prepare_product(
         len(scalars),
         offset_type,
     )
-    program = _program(arch, product, tiles)
-    return lambda *memory: program(*memory, *scalars)
+    return product, scalars
 
 
 def _band(m: int, n: int, tiles: GemmTiles) -> int | None:

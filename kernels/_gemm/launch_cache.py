@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 import memhammer as mh
+from memhammer.kernels._gemm.implicit_gemm import product_program
 from memhammer.layout import Layout
-from memhammer.tuning.tuned import generation
 
 _MOST_FORMS = 4096
 
@@ -38,7 +38,7 @@ def launch(
         raise TypeError(f"'{names[args[0] is not None]}' must be a tensor or a view, not None")
     first = args[0].memory if isinstance(args[0], mh.View) else args[0]
     arch = mh.current_arch(first, names[0])
-    key = (names[0], arch, generation(), options, *map(_form, args))
+    key = (names[0], arch, product_program.generation, options, *map(_form, args))
     if (found := _LAUNCHES.get(key)) is None:
         if len(_LAUNCHES) >= _MOST_FORMS:
             _LAUNCHES.clear()

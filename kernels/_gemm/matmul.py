@@ -16,7 +16,6 @@ from memhammer.kernels._gemm.implicit_gemm import (
 )
 from memhammer.kernels._gemm.launch_cache import Launch, launch
 from memhammer.layout import Layout
-from memhammer.operators import operator
 from memhammer.problems import GemmProblem
 
 _DERIVATIVES: dict[str, Any] = {
@@ -58,7 +57,7 @@ def _transposed(x: Any) -> Any:
     return view.permute(*range(view.ndim - 2), -1, -2)
 
 
-@operator(writes=["out"], backward=_backward)
+@mh.operator(writes=["out"], backward=_backward)
 def gemm(a: Any, b: Any, *, bias: Any = None, epilogue: Epilogue = None, out: Any = None) -> Any:
     """`epilogue(a @ b + bias)`, summed in float32.
 

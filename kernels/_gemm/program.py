@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import tvm
+import tvm_ffi
 from tvm import tirx
 from tvm.s_tir import Schedule
 from tvm.script import tirx as T
@@ -60,7 +62,7 @@ def scheduled_product(product: Product, tiles: GemmTiles) -> Any:
 def _naive(product: Product, numbers: "_Numbers") -> Any:
     A, B, C, Bias = product.a, product.b, product.c, product.bias or product.c
     chosen = product.epilogue
-    epilogue = chosen.function if isinstance(chosen, Formula) else _ACTIVATIONS[chosen]
+    epilogue = _function(chosen) if isinstance(chosen, Formula) else _ACTIVATIONS[chosen]
     probe = T.cast(epilogue(tirx.Var("total", "float32")), "float32")
     is_constant = not tirx.analysis.undefined_vars(probe)
     G, M, N, K = map(numbers.value, product.sizes)
@@ -112,11 +114,20 @@ def _naive(product: Product, numbers: "_Numbers") -> Any:
 
 
 def spell(epilogue: Callable[[Any], Any]) -> str:
+    total = tirx.Var("total", "float32")
     try:
-        return str(T.cast(epilogue(tirx.Var("total", "float32")), "float32").script())
+        value = T.cast(epilogue(total), "float32")
     except (TypeError, ValueError, AttributeError) as error:
         cause = f"'epilogue' must be a name or a function of one TensorIR expression: {error}"
         raise TypeError(cause) from error
+    return str(tirx.PrimFunc([total], tirx.Evaluate(value)).script())
+
+
+def _function(formula: Formula) -> Callable[[Any], Any]:
+    func = tvm.script.from_source(formula.script, {"T": T})
+    return lambda total: tvm_ffi.structural_map(
+        func.body.value, (tirx.Var, lambda v: total if v.same_as(func.params[0]) else v)
+    )
 
 
 class _Numbers:

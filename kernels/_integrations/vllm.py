@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+import memhammer as mh
 from memhammer.kernels._attention.checked_call import (
     Call,
     checked_call,
@@ -19,13 +20,12 @@ from memhammer.kernels._attention.checked_call import (
 )
 from memhammer.kernels._attention.dispatch import choose_kernel
 from memhammer.kernels._attention.entry_points import torch_operators
-from memhammer.operators import operator
 
 _NOT_QUANTIZED, _FP8_PER_TENSOR = 0, 1  # of vLLM's KVQuantMode
 _signature = functools.cache(inspect.signature)
 
 
-@operator(writes=["out"], environment=["MEMHAMMER_DECODE"], rough="max_seqlen_k")
+@mh.operator(writes=["out"], environment=["MEMHAMMER_DECODE"], rough="max_seqlen_k", traceable=True)
 def unified_attention(
     q: torch.Tensor,
     k: torch.Tensor,
@@ -85,7 +85,7 @@ def unified_attention(
     )
     # fmt: on
     if torch_operators.is_traced(q):
-        torch.ops.memhammer.unified_attention(*operands, decode=decode)
+        _unified_attention(*operands, decode=decode)
     else:
         choose_kernel.attend(_checked(*operands), decode)
 
@@ -183,12 +183,17 @@ def _checked(
     )
 
 
-torch_operators.register(
-    "unified_attention",
+@mh.operator(
+    "memhammer::unified_attention("
     "Tensor q, Tensor k, Tensor v, Tensor(a!) out, Tensor cu_seqlens_q, SymInt max_seqlen_q, "
     "Tensor seqused_k, SymInt max_seqlen_k, float softmax_scale, bool causal, int[] window_size, "
     "Tensor block_table, float? softcap, Tensor? q_descale, Tensor? k_descale, Tensor? v_descale, "
     "Tensor? alibi_slopes=None, Tensor? qq_bias=None, Tensor? sinks=None, "
-    "bool use_alibi_sqrt=False, int kv_quant_mode=0, *, bool? decode=None",
-    lambda *operands, decode=None: choose_kernel.attend(_checked(*operands), decode),
+    "bool use_alibi_sqrt=False, int kv_quant_mode=0, *, bool? decode=None) -> ()",
+    writes=["out"],
+    environment=["MEMHAMMER_DECODE"],
 )
+def _unified_attention(
+    q: Any, k: Any, v: Any, out: Any, *rest: Any, decode: bool | None = None
+) -> None:
+    choose_kernel.attend(_checked(q, k, v, out, *rest), decode)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import math
 from collections.abc import Hashable, Sequence
@@ -10,31 +9,29 @@ from typing import Any
 
 import memhammer as mh
 from memhammer.layout import Layout
-from memhammer.operators import operator
 from memhammer.problems import PermuteProblem
-from memhammer.schedules.tiles.permute import Dim, Recipe, cut
-from memhammer.tuning import tuned
+from memhammer.schedules.tiles.permute import Dim, PermuteTiles, Recipe, cut
 from memhammer.views import View, as_view, buffers
 
 _LARGEST_WORD = 8  # bytes
 
 
-@mh.jit
-def _program(arch: str, recipe: Recipe) -> Any:
+@mh.define("memhammer.permute", version=1, stable=True)
+def _program(arch: str, recipe: Recipe, tiles: PermuteTiles) -> Any:
     from memhammer.kernels._permute import programs
 
     if not recipe.rows.rank:
-        return programs.copy(recipe)
+        return programs.copy(recipe, tiles)
     if recipe.loads > 1 and not recipe.drift:
-        return programs.transpose(recipe)
-    return programs.transpose_unaligned(recipe)
+        return programs.transpose(recipe, tiles)
+    return programs.transpose_unaligned(recipe, tiles)
 
 
 def _backward(gradient: Any, x: Any, order: Sequence[int], *, out: None) -> list[Any]:
     return [permute(gradient, sorted(range(x.ndim), key=lambda dim: order[dim] % x.ndim))]
 
 
-@operator(writes=["out"], backward=_backward)
+@mh.operator(writes=["out"], backward=_backward)
 def permute(x: Any, order: Sequence[int], *, out: Any = None) -> Any:
     """A new contiguous tensor whose dimension i is dimension `order[i]` of `x`, bit for bit.
 
@@ -64,7 +61,14 @@ def _copy(source: View, target: View) -> None:
     size = memory.itemsize
     word = math.gcd(size, _LARGEST_WORD, *alignments)
     launch = _launch(
-        arch, source.dtype, size, word, source.layout, target.layout, alignments, tuned.generation()
+        arch,
+        source.dtype,
+        size,
+        word,
+        source.layout,
+        target.layout,
+        alignments,
+        _program.generation,
     )
     if launch is None:
         between = source.new_empty(Layout.ordered(source.shape))
@@ -85,7 +89,7 @@ def _launch(
     source: Layout,
     target: Layout,
     alignments: tuple[int, int],
-    _tuning: Hashable,
+    _generation: Hashable,
 ) -> tuple[Any, list[int]] | None:
     """The program and its scalars. None if the sides cut a dimension in ways that don't nest."""
     paired = _paired(source, target)
@@ -95,11 +99,11 @@ def _launch(
     dims = [Dim(n, read * words, write * words) for n, read, write in paired] + [Dim(words, 1, 1)]
     firsts = [source.origin * words, target.origin * words]
     read, write = (math.gcd(a // word, first) for a, first in zip(alignments, firsts, strict=True))
-    recipe, dims = cut(arch, dims, word, (read, write))
+    recipe, tiles, dims = cut(arch, dims, word, (read, write))
+    key = None
     if target.canonical() == Layout.ordered(target.shape).canonical():  # as a key assumes
         key = PermuteProblem(dtype, source.reshape([math.prod(source.shape)])).key
-        recipe = dataclasses.replace(recipe, tiles=tuned.tuned(key, arch, recipe.tiles))
-    program = _program(arch, recipe)
+    program, _ = _program.choose(arch, lambda _: (recipe,), key=key, default=tiles)
     return program, firsts + [number for dim in dims for number in dim]
 
 

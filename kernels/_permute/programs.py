@@ -7,7 +7,7 @@ from typing import Any
 from tvm.script import tirx as T
 
 from memhammer.layout.strided import nested_offset
-from memhammer.schedules.tiles.permute import Axis, Recipe
+from memhammer.schedules.tiles.permute import Axis, PermuteTiles, Recipe
 
 
 class _Axis:
@@ -46,9 +46,9 @@ def _assume_multiples(values: Iterable[Any], vector: int) -> None:
         T.evaluate(T.assume(value % vector == 0))
 
 
-def copy(recipe: Recipe) -> Any:
+def copy(recipe: Recipe, tiles: PermuteTiles) -> Any:
     """Both sides have the same innermost dimension. A column is one vector."""
-    WAVES, COLUMNS, VECTOR = recipe.tiles.waves, recipe.tiles.columns, recipe.loads
+    WAVES, COLUMNS, VECTOR = tiles.waves, tiles.columns, recipe.loads
     word, align = f"int{8 * recipe.word}", VECTOR * recipe.word
 
     @T.prim_func(s_tir=True)
@@ -76,9 +76,9 @@ def copy(recipe: Recipe) -> Any:
     return permute
 
 
-def transpose(recipe: Recipe) -> Any:
+def transpose(recipe: Recipe, tiles: PermuteTiles) -> Any:
     """Every line of both sides starts on a vector."""
-    WAVES, ROWS, COLUMNS = recipe.tiles.waves, recipe.tiles.rows, recipe.tiles.columns
+    WAVES, ROWS, COLUMNS = tiles.waves, tiles.rows, tiles.columns
     VECTOR = recipe.loads
     word, align = f"int{8 * recipe.word}", VECTOR * recipe.word
 
@@ -117,7 +117,7 @@ def transpose(recipe: Recipe) -> Any:
     return permute
 
 
-def transpose_unaligned(recipe: Recipe) -> Any:
+def transpose_unaligned(recipe: Recipe, tiles: PermuteTiles) -> Any:
     """Lines start anywhere, so the tile's edges follow the addresses and not the indices.
 
     A partly written sector costs a third of the speed. So a tile's part of each target line starts
@@ -126,7 +126,7 @@ def transpose_unaligned(recipe: Recipe) -> Any:
     If the source's lines start `DRIFT` elements further into a vector each, every row is loaded
     as whole vectors from the one it starts in, and lies that far to the right in the tile.
     """
-    WAVES, ROWS, COLUMNS = recipe.tiles.waves, recipe.tiles.rows, recipe.tiles.columns
+    WAVES, ROWS, COLUMNS = tiles.waves, tiles.rows, tiles.columns
     LOADS, STORES, SKEW, DRIFT = recipe.loads, recipe.stores, recipe.skew, recipe.drift
     HALO, WIDTH = SKEW if SKEW > 1 else 0, COLUMNS - LOADS if DRIFT else COLUMNS
     # Tiles at the edge go in small steps. Unrolled, they would set every tile's register count.

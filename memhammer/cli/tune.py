@@ -7,7 +7,6 @@ Each candidate's result is checked, and then it is timed on the GPU at hand. Wit
 from __future__ import annotations
 
 import argparse
-import dataclasses
 import os
 import sys
 from collections.abc import Sequence
@@ -31,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     what = "a workload, group or pattern of `bench --list`, a problem key, or a file of keys"
     add("names", nargs="*", metavar="PROBLEM", help=f"{what} (default: all but the sweep)")
     add("--workloads", type=Path, metavar="FILE", help="a JSON file of your own workloads")
+    add("--script", type=Path, metavar="FILE.py", help="the calls of your own operators in this")
     add("--arch", help=f"rank for this architecture without a GPU (default: {_USUAL_ARCH})")
     add("--limit", type=int, metavar="N", help="try only the first N candidates of each problem")
     add("-j", "--jobs", type=int, metavar="N", help="processes that compile (default: the cores)")
@@ -41,8 +41,9 @@ def run(args: argparse.Namespace) -> int:
         if getattr(args, name) is not None and getattr(args, name) < 1:
             raise ValueError(f"--{name} must be at least 1")
     arch = args.arch and lookup(args.arch).name
-    chosen, failed = _choose(args.names, args.workloads)
-    if not chosen:
+    only_script = args.script and not (args.names or args.workloads)
+    chosen, failed = ([], False) if only_script else _choose(args.names, args.workloads)
+    if not chosen and not args.script:
         return 1
     tuned.check_writable()
 
@@ -55,6 +56,11 @@ def run(args: argparse.Namespace) -> int:
 
     card = torch.cuda.get_device_name() if not arch and torch.cuda.is_available() else None
     setup = Setup(left_out=tuple(PEERS), simulate=None if card else arch or _USUAL_ARCH)
+    if args.script:
+        from memhammer.runtime.gpu import arch_of
+        from memhammer.tuning.scripts import workloads_of
+
+        chosen += workloads_of(args.script, setup.simulate or arch_of(0))
     if card:
         print(f"Timing candidates on the {card}.")
     else:
@@ -123,7 +129,7 @@ def _figures(outcome: Outcome) -> dict[str, str]:
 def _describe(search: Search) -> str:
     lines, rows = [f"Key: {search.question.key}"], []
     for outcome in sorted(search.outcomes, key=lambda outcome: outcome.rank):
-        tiles = {name: str(value) for name, value in dataclasses.asdict(outcome.tiles).items()}
+        tiles = {name: str(value) for name, value in vars(outcome.tiles).items()}
         if outcome.fault:
             spelled = " ".join(f"{name}={value}" for name, value in tiles.items())
             lines.append(f"Left out, {spelled}: {outcome.fault}")

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 
 from memhammer import kernels
+from memhammer.definition.images import CachedImage
 from memhammer.deploy.models import Model
 from memhammer.kernels._integrations.huggingface import attend_for_transformers
-from memhammer.runtime.image import Dim3, Image
-from memhammer.runtime.program import EXECUTOR
-from memhammer.specialize import CachedImage
+from memhammer.runtime.image import Image
+from memhammer.runtime.program import EXECUTOR, Idle
 
 # (sequences, the most queries of one, the most keys). Kernels are chosen by these sizes alone:
 # each count of queries that a decode may have, and short and long batches of anything longer.
@@ -26,19 +26,23 @@ _BATCHES = list(
 
 
 @dataclass
-class _Recorder:
-    arch: str
+class _Recorder(Idle):
     images: dict[str, CachedImage]
 
     def image_for(self, image: Image) -> None:
-        if not (isinstance(image, CachedImage) and image.key):
+        if not (isinstance(image, CachedImage) and image.identity):
+            raise ValueError("a bundle holds only kernels that have a name: use memhammer.define")
+        key, source, obstacle = image.identity
+        if obstacle:
             raise ValueError(
-                "a bundle holds only the shipped kernels, without Python functions as epilogues"
+                f"no bundle could tell when '{key.name}' is edited, because {obstacle}. Pass such "
+                "values as its configuration, or define it with stable=True"
             )
-        self.images[image.key] = image
-
-    def launch(self, image: Image, grid: Dim3, args: Sequence[Any]) -> None:
-        raise AssertionError("image_for gave nothing to launch")
+        other = self.images.setdefault(key.text, image).identity
+        if other and other.source != source:
+            raise ValueError(f"two different programs are both {key}")
+        if image.general:
+            self.image_for(image.general)
 
 
 @contextlib.contextmanager

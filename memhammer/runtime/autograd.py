@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -40,8 +40,8 @@ def _whole(tensor: Any) -> Any:
 
 def no_backward(kernel: str) -> NoReturn:
     raise NotImplementedError(
-        f"the kernel '{kernel}' has no backward pass. Detach its inputs, or call it under "
-        "torch.no_grad()"
+        f"the kernel '{kernel}' has no backward pass. Detach its inputs, call it under "
+        "torch.no_grad(), or give memhammer.operator a backward function"
     )
 
 
@@ -95,6 +95,12 @@ def refuse_backward_when_traced(kernel: str, written: Sequence[Any], given: Sequ
         for tensor in written:
             if tensor.is_floating_point():
                 tensor.sub_(zero)
+
+
+def raising_gradients(kernel: str, gradient: Any, sources: Mapping[str, Any]) -> dict[str, Any]:
+    """Gradients that can be traced, and raise when they are computed."""
+    never = torch.ops.memhammer.no_backward(gradient.sum(), kernel)
+    return {name: never.to(x.dtype).expand(x.shape) for name, x in sources.items()}
 
 
 def _zero(sources: Sequence[Any], kernel: str) -> Any:

@@ -13,12 +13,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from memhammer._files import write_atomically
+from memhammer._lazy import IMPORTED
 from memhammer.runtime.image import FORMAT, StoredImage, decode, encode
 
 _DEFAULT_MEGABYTES = 1024
 _OURS = re.compile(r"[0-9a-f]{64}\.kernel|\.[0-9a-f]{32}\.partial")
 _ABANDONED = 3600  # seconds after which a partly written file has no writer
-_IMPORTED = time.time()
 
 
 def folder() -> Path:
@@ -61,7 +61,7 @@ def source_digest() -> str:
 
 def _edited_since_import() -> bool:
     """Then the digest may not describe the code that is running."""
-    return any(_IMPORTED < os.stat(file).st_mtime <= time.time() for _, file in _sources())
+    return any(IMPORTED < os.stat(file).st_mtime <= time.time() for _, file in _sources())
 
 
 def _path(key: str) -> Path:

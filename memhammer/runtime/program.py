@@ -7,7 +7,8 @@ import functools
 import operator
 import struct
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from dataclasses import dataclass
+from typing import Any, Protocol, cast
 
 from memhammer.errors import issue
 from memhammer.runtime import gpu, tensors
@@ -16,7 +17,6 @@ from memhammer.runtime.image import Dim3, Image
 from memhammer.runtime.shortcut import Shortcut, make_shortcut, no_shortcut
 from memhammer.runtime.signature import Signature, scalar
 
-__all__ = ["EXECUTOR", "ON_THE_CPU", "WATCHED", "Executor", "Image", "Program"]
 Picker = Callable[[Sequence[Any]], tuple[Any, ...]]
 
 
@@ -35,6 +35,35 @@ EXECUTOR: contextvars.ContextVar[Executor | None] = contextvars.ContextVar("exec
 # While this holds a list, each call of a program on a GPU is added to it.
 WATCHED: contextvars.ContextVar[list[Any] | None] = contextvars.ContextVar("watched", default=None)
 ON_THE_CPU = 'is on the CPU: move it to a GPU, or run it under `with memhammer.simulate("gfx942"):`'
+
+
+@dataclass
+class Idle:
+    """An executor that launches nothing. Subclasses take note of what they are asked."""
+
+    arch: str
+
+    def image_for(self, image: Image) -> None:
+        return None
+
+    def launch(self, image: Image, grid: Dim3, args: Sequence[Any]) -> None:
+        raise AssertionError("image_for gave nothing to launch")
+
+
+# While PyTorch asks an operator for its results' shapes, which no architecture changes.
+DRY_RUN = Idle("gfx942")
+
+
+def current_arch(tensor: Any, name: str = "tensor") -> str:
+    """The architecture that would run a kernel on this tensor: its GPU's, or the simulated one."""
+    if executor := EXECUTOR.get():
+        return executor.arch
+    if getattr(tensor, "is_cuda", False):
+        return gpu.arch_of(tensor.get_device())
+    device = tensors.describe(tensors.adopt(tensor, name), name)[0].device
+    if device == tensors.CPU:
+        raise ValueError(f"'{name}' {ON_THE_CPU}")
+    return gpu.arch_of(device)
 
 
 class Program:
@@ -75,6 +104,9 @@ class Program:
         return f"<memhammer program '{self.name}' for {self.arch}>"
 
     def __call__(self, *args: Any) -> None:
+        if tensors.is_compiling():
+            tensors.outside_graph(self.__call__)(*args)
+            return
         if executor := EXECUTOR.get():
             return self._simulate(executor, args)
         if (watched := WATCHED.get()) is not None:
@@ -145,6 +177,9 @@ class Program:
 
     def _first_tensor(self, signature: Signature) -> str:
         return next((p.name for p in signature.params if p.shape is not None), None) or self.name
+
+
+NO_PROGRAM = Program(cast(Image, None))  # for a dry run, whose sizes may be symbols
 
 
 def _write_recorder(image: Image, example: Sequence[Any] = ()) -> Callable[[Sequence[Any]], None]:

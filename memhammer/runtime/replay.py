@@ -21,6 +21,7 @@ from memhammer.runtime import tensors
 from memhammer.runtime.gpu import Bound, Kernel
 from memhammer.runtime.image import Dim3
 from memhammer.runtime.program import EXECUTOR, WATCHED, Picker, Program, picker
+from memhammer.runtime.watching import Watcher, storage_of
 
 TENSOR_CLASSES = {torch.Tensor, torch.nn.Parameter}
 _ALIGNMENT = 16  # of every tensor in a replayed call, and all that its programs may need
@@ -30,7 +31,9 @@ _BOUND: dict[Hashable, list[Bound]] = {}  # by recording, stream and addresses
 _UNSUITED = object()
 # What torch.compile guards its graphs with. It compares class, type, device, shape, strides and
 # flags in one call, where reading them from Python would take longer than the launches.
-_Guard: Any = torch._C._dynamo.guards.TensorGuards
+_Guard: Any = getattr(
+    getattr(getattr(torch._C, "_dynamo", None), "guards", None), "TensorGuards", None
+)
 _address, _has_memory = torch.Tensor.data_ptr, torch._C._has_storage
 
 
@@ -151,10 +154,13 @@ class Replayer:
         calls: list[tuple[Program, Sequence[Any]]] = []
         token = WATCHED.set(calls)
         try:
-            result = self._function(*args, **options)
+            with Watcher() as watcher:
+                result = self._function(*args, **options)
         finally:
             WATCHED.reset(token)
-        kind.watched, kind.recording = True, _record(given, calls, result)
+        made = {*map(storage_of, watcher.made)}
+        kind.watched = True
+        kind.recording = None if watcher.saw_work else _record(given, calls, result, made)
         return result
 
 
@@ -168,6 +174,9 @@ def _sort(*form: str | type) -> tuple[Picker, Picker]:
 
 def _matcher(given: Sequence[torch.Tensor]) -> Callable[..., bool]:
     """A guard refuses to see one tensor twice, so it is shown the first of each."""
+    if _Guard is None:
+        kinds = [*map(_kind, given)]
+        return lambda *now: [*map(_kind, now)] == kinds
     identities = [*map(id, given)]
     firsts = [*map(identities.index, identities)]
     pick = picker(sorted(set(firsts)))
@@ -178,6 +187,13 @@ def _matcher(given: Sequence[torch.Tensor]) -> Callable[..., bool]:
     return lambda *now: (
         all(now[i] is t for i, t in zip(firsts, now, strict=True)) and check(*pick(now))
     )
+
+
+def _kind(x: torch.Tensor) -> Hashable:
+    """What a guard compares, for a PyTorch that lacks them."""
+    if x.is_nested or not _has_memory(x):
+        return None
+    return type(x), x.dtype, x.device, x.shape, x.stride(), x.requires_grad, x.is_neg(), x.is_conj()
 
 
 def _are_aligned(addresses: Sequence[int]) -> bool:
@@ -197,12 +213,14 @@ def _extent(tensor: torch.Tensor) -> int:
 
 
 def _record(
-    given: Sequence[torch.Tensor], calls: Sequence[tuple[Program, Sequence[Any]]], result: Any
+    given: Sequence[torch.Tensor],
+    calls: Sequence[tuple[Program, Sequence[Any]]],
+    result: Any,
+    made: set[int],
 ) -> _Recording | None:
     held, written, launches = list(given), set(), []
     numbers = {tensor.data_ptr(): number for number, tensor in enumerate(given)}
     extents = [*map(_extent, given)]
-    storages = {tensor.untyped_storage().data_ptr() for tensor in given}
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in given):
         return None  # each call adds to autograd's graph
     if not calls or not all(tensor.is_cuda and tensor.numel() for tensor in given):
@@ -216,13 +234,12 @@ def _record(
                 continue
             tensor = args[position]
             if tensor.data_ptr() not in numbers:
-                storage = tensor.untyped_storage().data_ptr()
-                if not param.written or storage in storages:  # not a new, empty tensor
+                if not param.written or storage_of(tensor) not in made:  # not a new, empty tensor
                     return None
                 numbers[tensor.data_ptr()] = len(held)
                 held.append(tensor)
                 extents.append(_extent(tensor))
-                storages.add(storage)
+                made.remove(storage_of(tensor))
             number = numbers[tensor.data_ptr()]
             if param.align > _ALIGNMENT or _extent(tensor) > extents[number]:
                 return None

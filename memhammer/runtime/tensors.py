@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import re
 import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,6 +47,17 @@ def item_size(dtype: str) -> int:
 def is_torch(value: Any) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
+
+
+def is_compiling() -> bool:
+    """Whether `torch.compile` is tracing the caller."""
+    torch = sys.modules.get("torch")
+    return torch is not None and bool(torch.compiler.is_compiling())
+
+
+def outside_graph(function: Callable[..., Any]) -> Any:
+    """`torch.compile` ends its graph at the function, and does not follow it into the compiler."""
+    return sys.modules["torch"].compiler.disable(function)
 
 
 def adopt(value: Any, name: str) -> Any:

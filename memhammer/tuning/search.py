@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -35,16 +33,6 @@ class Outcome:
         return self.rank < other.rank
 
 
-def _neighbours(tiles: Any) -> Iterator[Any]:
-    """For tiles that name no candidates of their own: one field changed at a time."""
-    for name, value in dataclasses.asdict(tiles).items():
-        if isinstance(value, bool):
-            yield dataclasses.replace(tiles, **{name: not value})
-        elif isinstance(value, int):
-            others = (value + 1, value - 1) if name == "stages" else (value * 2, value // 2)
-            yield from (dataclasses.replace(tiles, **{name: n}) for n in others if n > 0)
-
-
 @dataclass
 class Search:
     """For one problem. Each better candidate is stored at once, so an interruption loses none."""
@@ -57,10 +45,7 @@ class Search:
 
     def candidates(self, limit: int | None = None) -> list[Any]:
         """What is in use now comes first, so that only something better can take its place."""
-        default = self.question.default
-        own = getattr(default, "candidates", None)
-        others = own(self.question.arch) if own else _neighbours(default)
-        return list(dict.fromkeys([tuned.tuned(*self.question), default, *others]))[:limit]
+        return list(self.question.candidates[:limit])
 
     def add(self, outcome: Outcome) -> None:
         self.outcomes.append(outcome)

@@ -6,42 +6,47 @@ A process reads the file once, so a running server never meets new tiles, and th
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import dataclasses
 import fcntl
 import functools
 import json
 import os
-import warnings
 from collections.abc import Hashable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any
 
 from memhammer._files import write_atomically
 from memhammer.runtime import bundle
 from memhammer.runtime.cache import folder
+from memhammer.tuning.tiles import Tiles
 
 FORMAT = 1
-_LARGEST = 1 << 16  # of a size or a count in a tile
-Tiles = TypeVar("Tiles")
 Winners = dict[str, dict[str, dict[str, Any]]]  # by architecture, then by key
 
 
-class Question(NamedTuple):
-    """One call of `tuned`."""
+@dataclasses.dataclass(frozen=True)
+class Question:
+    """A kernel asked which tiles a problem should get."""
 
+    kernel: str
     key: str
     arch: str
-    default: Any
+    default: Tiles
+    candidates: tuple[Tiles, ...] = dataclasses.field(compare=False)  # first, those in use
 
 
-@dataclasses.dataclass
-class _State:
-    changes: int = 0
-    asked: list[Question] | None = None
-    forced: Any = None
+@dataclasses.dataclass(frozen=True, eq=False)
+class Trial:
+    """Calls whose questions are listed, and in which one kernel may be given a candidate."""
+
+    kernel: str | None
+    tiles: Tiles | None
+    asked: list[Question]
 
 
-_state = _State()
+TRIAL: contextvars.ContextVar[Trial | None] = contextvars.ContextVar("trial", default=None)
+_reloads = 0
 
 
 def path() -> Path:
@@ -50,17 +55,8 @@ def path() -> Path:
 
 
 def generation() -> Hashable:
-    """Changes whenever an answer of `tuned` may, so it belongs in the key of any cache of those."""
-    return _state.changes, len(bundle.TILES)
-
-
-def tuned(key: str, arch: str, default: Tiles) -> Tiles:
-    """The tiles of a loaded bundle for this problem, else the stored winner, else the default."""
-    if _state.asked is not None:
-        _state.asked.append(Question(key, arch, default))
-        if type(_state.forced) is type(default):
-            return _state.forced
-    return cast(Tiles, _answer(key, arch, cast(Hashable, default), generation()))
+    """Changes whenever a problem's tiles may, so it belongs in the key of any cache of those."""
+    return _reloads, len(bundle.TILES), TRIAL.get()
 
 
 @functools.cache
@@ -68,61 +64,22 @@ def winners() -> Winners:
     return _read(path())
 
 
-@functools.lru_cache(maxsize=4096)
-def _answer(key: str, arch: str, default: Any, generation: Hashable) -> Any:
-    for tiles in reversed(bundle.TILES):
-        if key in tiles.get(arch, ()):
-            return _applied(
-                tiles[arch][key], Question(key, arch, default), "a bundle", "precompile"
-            )
-    if entry := winners().get(arch, {}).get(key):
-        return _applied(entry["tiles"], Question(key, arch, default), path(), "tune")
-    return default
-
-
-def _applied(tiles: dict[str, Any], question: Question, source: object, command: str) -> Any:
-    key, arch, default = question
-    chosen = {name: tuple(v) if isinstance(v, list) else v for name, v in tiles.items()}
-    try:
-        _check_values(chosen, default)
-        return dataclasses.replace(default, **chosen)
-    except ValueError as error:
-        warnings.warn(
-            f"{source}: the tiles for '{key}' on {arch} do not fit this version's kernel "
-            f"({error}), so the default is used. Run `memhammer {command}` again",
-            stacklevel=1,
-        )
-        return default
-
-
-def _check_values(chosen: dict[str, Any], default: Any) -> None:
-    """A size is positive, unless its default is 0. A class of tiles may check more itself."""
-    fields = {field.name: field for field in dataclasses.fields(default)}
-    for name, value in chosen.items():
-        if name not in fields:
-            raise ValueError(f"it has no '{name}'")
-        usual = getattr(default, name)
-        least = 0 if 0 in (usual, fields[name].default) else 1
-        sizes = [n for n in (value if type(value) is tuple else [value]) if type(n) is int]
-        if type(value) is not type(usual) or not all(least <= n <= _LARGEST for n in sizes):
-            raise ValueError(f"'{name}' is {value!r}")
-
-
 def answers(questions: Iterable[Question]) -> bundle.Tiles:
     """What a bundle records. A key that stands for two sets of tiles keeps to its defaults."""
-    found: dict[tuple[str, str], set[Any]] = {}
-    for question in set(questions):
-        found.setdefault((question.arch, question.key), set()).add(tuned(*question))
+    found: dict[tuple[str, str], set[Tiles]] = {}
+    for question in questions:
+        found.setdefault((question.arch, question.key), set()).add(question.candidates[0])
     recorded: bundle.Tiles = {}
     for (arch, key), choices in sorted(found.items()):
         if len(choices) == 1:
-            recorded.setdefault(arch, {})[key] = dataclasses.asdict(*choices)
+            recorded.setdefault(arch, {})[key] = vars(choices.pop())
     return recorded
 
 
 def reload() -> None:
+    global _reloads
     winners.cache_clear()
-    _state.changes += 1
+    _reloads += 1
 
 
 def _is_entry(entry: Any) -> bool:
@@ -170,13 +127,13 @@ def check_writable() -> None:
         pass
 
 
-def store(question: Question, tiles: Any, microseconds: float | None, card: str | None) -> bool:
+def store(question: Question, tiles: Tiles, microseconds: float | None, card: str | None) -> bool:
     """Record a winner, unless that would replace a measured one by one that was only estimated."""
     with _locked() as found:
         by_key = found.setdefault(question.arch, {})
         if microseconds is None and by_key.get(question.key, {}).get("microseconds"):
             return False
-        entry = {"tiles": dataclasses.asdict(tiles), "microseconds": microseconds, "card": card}
+        entry = {"tiles": vars(tiles), "microseconds": microseconds, "card": card}
         by_key[question.key] = entry
         text = json.dumps({"format": FORMAT, "winners": found}, indent=1)
         write_atomically(path(), f"{text}\n".encode())
@@ -185,13 +142,10 @@ def store(question: Question, tiles: Any, microseconds: float | None, card: str 
 
 
 @contextlib.contextmanager
-def trying(tiles: Any = None) -> Iterator[list[Question]]:
-    """List what kernels ask for, and answer with `tiles` wherever the default has their type."""
-    asked: list[Question] = []
-    _state.asked, _state.forced = asked, tiles
-    _state.changes += 1
+def trying(kernel: str | None = None, tiles: Tiles | None = None) -> Iterator[list[Question]]:
+    """List what kernels ask for in this thread, and give `tiles` to the kernel of that name."""
+    token = TRIAL.set(trial := Trial(kernel, tiles, []))
     try:
-        yield asked
+        yield trial.asked
     finally:
-        _state.asked = _state.forced = None
-        _state.changes += 1
+        TRIAL.reset(token)

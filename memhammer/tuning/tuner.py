@@ -40,31 +40,33 @@ def _questions(workload: Workload, setup: Setup) -> list[tuned.Question]:
     return list(dict.fromkeys(asked))
 
 
-def _compile(workload: Workload, setup: Setup, tiles: Any) -> None:
-    with tuned.trying(tiles):
+def _compile(workload: Workload, setup: Setup, kernel: str, tiles: Any) -> None:
+    with tuned.trying(kernel, tiles):
         warm_up(workload, setup)
 
 
-def _checked(workload: Workload, setup: Setup, tiles: Any) -> Outcome:
-    with tuned.trying(tiles) as asked:
+def _checked(workload: Workload, setup: Setup, kernel: str, tiles: Any) -> Outcome:
+    with tuned.trying(kernel, tiles) as asked:
         score = measure(workload, setup).scores[OURS]
-    is_used = any(type(question.default) is type(tiles) for question in asked)
+    is_used = any(question.kernel == kernel for question in asked)
     fault = score.fault or (None if is_used else "the check did not reach this kernel")
     return Outcome(tiles, score.microseconds, fault=fault)
 
 
-def _estimated(workload: Workload, setup: Setup, tiles: Any) -> Outcome:
+def _estimated(workload: Workload, setup: Setup, kernel: str, tiles: Any) -> Outcome:
     assert setup.simulate
     try:
-        with tuned.trying(tiles) as asked:
+        with tuned.trying(kernel, tiles) as asked:
             launches = _launches(workload, setup.simulate, note=lambda: asked[-1:])
     except (mh.CompileError, ValueError) as error:
         return Outcome(tiles, fault=first_line(error))
     # The tiles shape what is launched right after they are asked for; a second pass is far shorter.
-    shaped = [x for x in launches if any(type(q.default) is type(tiles) for q in x.result)]
+    shaped = [x for x in launches if any(q.kernel == kernel for q in x.result)]
     main = max(shaped or launches, key=lambda launch: launch.report.instructions)
     estimate = Estimate(main.report.spills, main.report.occupancy, *leanest_loop(main.assembly))
-    return dataclasses.replace(_checked(workload.miniature(), setup, tiles), estimate=estimate)
+    return dataclasses.replace(
+        _checked(workload.miniature(), setup, kernel, tiles), estimate=estimate
+    )
 
 
 def questions(workload: Workload, setup: Setup, workers: Workers) -> list[tuned.Question]:
@@ -78,18 +80,18 @@ def questions(workload: Workload, setup: Setup, workers: Workers) -> list[tuned.
 def explore(
     search: Search, workload: Workload, setup: Setup, workers: Workers, limit: int | None
 ) -> None:
-    candidates = search.candidates(limit)
+    kernel, candidates = search.question.kernel, search.candidates(limit)
     batch = 2 * len(workers)  # small enough that an early interruption has something to keep
     with tqdm(total=len(candidates), unit="candidate") as bar:
         for start in range(0, len(candidates), batch):
             some = candidates[start : start + batch]
             prepare: Any = _estimated if setup.simulate else _compile
             prepared: dict[Any, Outcome | WorkerError | None] = {}
-            jobs = {tiles: [partial(prepare, workload, setup, tiles)] for tiles in some}
+            jobs = {tiles: [partial(prepare, workload, setup, kernel, tiles)] for tiles in some}
             workers.together(jobs, prepared.__setitem__)
             for tiles in some:
                 found = prepared[tiles] or workers.alone(
-                    tiles, partial(_checked, workload, setup, tiles)
+                    tiles, partial(_checked, workload, setup, kernel, tiles)
                 )
                 search.add(
                     found if isinstance(found, Outcome) else Outcome(tiles, fault=str(found))

@@ -66,14 +66,13 @@ class PermuteTiles:
 
 @dataclass(frozen=True)
 class Recipe:
-    """All that is compiled into a program."""
+    """All that is compiled into a program, besides its tiles."""
 
     word: int  # bytes in an element
     index: str  # the type of sizes
     batch: Axis
     rows: Axis
     columns: Axis
-    tiles: PermuteTiles
     loads: int = 1  # elements in a vector
     stores: int = 1
     skew: int = 1  # each tile's part of a target line starts on a multiple of this many elements
@@ -82,6 +81,7 @@ class Recipe:
 
 class Cut(NamedTuple):
     recipe: Recipe
+    tiles: PermuteTiles
     dims: list[Dim]  # of batch, rows and columns, each outermost first
 
 
@@ -140,8 +140,8 @@ def _straight(batch: list[Dim], inner: Dim, word: int, vector: int, waves: int) 
 def _cut(axes: Sequence[list[Dim]], word: int, tiles: PermuteTiles, **accesses: int) -> Cut:
     index = "int32" if max(map(_extent, axes)) < _INT32 else "int64"
     batch, rows, columns = map(_describe, axes)
-    recipe = Recipe(word, index, batch, rows, columns, tiles, **accesses)
-    return Cut(recipe, list(itertools.chain(*axes)))
+    recipe = Recipe(word, index, batch, rows, columns, **accesses)
+    return Cut(recipe, tiles, list(itertools.chain(*axes)))
 
 
 def _merged(dims: Sequence[Dim]) -> list[Dim]:

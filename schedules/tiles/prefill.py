@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-import memhammer as mh
 from memhammer.arch import lookup
-
-_MOST_REGISTERS = 256  # CDNA has more, but then runs one wave on each SIMD and hides no latency
 
 
 @dataclass(frozen=True)
@@ -28,6 +24,8 @@ class AttentionTiles:
 
     def leaner(self) -> AttentionTiles | None:
         """The next tiles that need fewer registers, at the least cost in speed."""
+        if not self.fitted:
+            return None
         if self.keys > 32 or (self.keys > 16 and self.rows == 16):
             return replace(self, keys=self.keys // 2)
         if self.rows > 16:
@@ -122,15 +120,3 @@ def attention_tiles(
     # On AMD only the smallest and the commonest kernels are known to fit the registers.
     unsure = heavy or (odd and max(size, value_size) > 64)
     return replace(tiles, value_parts=parts, fitted=unsure and lookup(arch).platform == "rocm")
-
-
-def fit(tiles: AttentionTiles, arch: str, write: Callable[[AttentionTiles], Any]) -> Any:
-    """The program for these tiles, or for the first leaner ones that fit the registers."""
-    while tiles.fitted and (leaner := tiles.leaner()):
-        with contextlib.suppress(mh.CompileError):  # whatever else is wrong, the last try tells
-            program = mh.compile(write(tiles), arch)
-            report = program.report
-            if not report.scratch_bytes and report.registers <= _MOST_REGISTERS:
-                return program
-        tiles = leaner
-    return write(tiles)

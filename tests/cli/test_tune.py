@@ -1,4 +1,3 @@
-import dataclasses
 import json
 
 import pytest
@@ -11,6 +10,7 @@ from memhammer.benchmarks.workloads import Gemm
 from memhammer.cli import main
 from memhammer.problems import parse
 from memhammer.tuning import tuned, tuner
+from memhammer.tuning.tiles import Tiles
 
 SHAPE = {"name": "small", "dtype": "float16", "m": 64, "n": 64, "k": 64}
 COMMAND = ["tune", "--workloads", "small.json", "--arch", "gfx942"]
@@ -76,7 +76,7 @@ def test_later_calls_use_the_winner():
     with tuned.trying() as asked:
         before = launch()
     tiles = asked[0].default
-    tuned.store(asked[0], dataclasses.replace(tiles, stages=tiles.stages % 2 + 1), 1.0, "card")
+    tuned.store(asked[0], Tiles(vars(tiles) | {"stages": tiles.stages % 2 + 1}), 1.0, "card")
     assert launch().assembly != before.assembly
 
 
@@ -90,7 +90,7 @@ def test_a_wrong_candidate_never_counts(here, file, monkeypatch, capsys):
 def test_an_interrupted_search_keeps_what_it_found(here, file, monkeypatch, capsys):
     tried = []
 
-    def estimate_two(workload, setup, tiles):
+    def estimate_two(workload, setup, kernel, tiles):
         if len(tried) == 2:
             raise KeyboardInterrupt
         tried.append(tiles)
@@ -98,7 +98,7 @@ def test_an_interrupted_search_keeps_what_it_found(here, file, monkeypatch, caps
 
     monkeypatch.setattr(tuner, "_estimated", estimate_two)
     assert main(COMMAND) == 130
-    assert stored(file)["tiles"] == dataclasses.asdict(tried[1])
+    assert stored(file)["tiles"] == vars(tried[1])
     assert "The best is stored" in capsys.readouterr().out
 
 

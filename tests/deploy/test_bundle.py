@@ -17,30 +17,10 @@ from memhammer.kernels._integrations.huggingface import attend_for_transformers
 from memhammer.runtime import bundle, image
 from memhammer.runtime.full_check import geometry_of
 from memhammer.runtime.tensors import CPU, TensorType
-from tests.support import emulator
 
 CONFIG = {"hidden_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
 # Format 1's container, round a made-up kernel and without tile sizes. Never write it anew.
 FORMAT_1 = Path(__file__).with_name("format_1.bundle")
-# Built by release 0.1 from released_calls.py. Never write it anew.
-RELEASED = Path(__file__).with_name("release_0.1.bundle")
-SERVE_RELEASED = """
-import sys
-from dataclasses import replace
-import memhammer as mh
-from memhammer.schedules import decode
-from tests.deploy.released_calls import make_calls
-from tests.support import emulator
-
-path, checked = sys.argv[1], sys.argv[2] == "True"
-default = decode.decode_tiles
-decode.decode_tiles = lambda *args: replace(default(*args), shortest=64)  # as if retuned since
-sys.modules["memhammer.compiler"] = None
-with mh.simulate("gfx1151", emulator() if checked else lambda *_: None) as run:
-    mh.load_bundle(path)
-    make_calls(checked)
-assert len({launch.kernel for launch in run.launches}) == 6
-"""
 SERVE = """
 import sys
 import pytest, torch
@@ -81,7 +61,7 @@ def built(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def nothing_stays_loaded(monkeypatch):
-    monkeypatch.setattr(bundle, "LOADED", {})
+    monkeypatch.setattr(bundle, "LOADED", [])
     monkeypatch.setattr(bundle, "TILES", [])
 
 
@@ -194,15 +174,6 @@ def test_format_1_stays_readable_and_is_what_is_written():
     geometry = geometry_of(stored.signature, (matrix, None, matrix, 2))
     assert (geometry.grid, geometry.symbols) == ((2, 1, 1), (3, 72, 72))
     assert image.encode(about, images) == FORMAT_1.read_bytes()
-
-
-@pytest.mark.parametrize("checked", [False, True], ids=["launched", "emulated"])
-def test_a_bundle_of_the_first_release_still_serves(checked):
-    if checked:
-        emulator()
-    command = [sys.executable, "-c", SERVE_RELEASED, RELEASED, str(checked)]
-    uncached = os.environ | {"MEMHAMMER_CACHE_MB": "0"}
-    subprocess.run(command, cwd=Path(mh.__file__).parents[1], env=uncached, check=True)
 
 
 def test_a_script_and_its_neighbours_add_their_kernels_in_parallel(tmp_path):

@@ -21,7 +21,6 @@ from memhammer import _lock, _toolchain, backend
 from memhammer.runtime import cache
 from memhammer.runtime.image import StoredImage
 from memhammer.runtime.signature import Signature
-from memhammer.specialize import _spell
 from tests.runtime.programs import SCALE, scale, scale_function
 from tests.support import parse
 
@@ -49,7 +48,7 @@ def filler(size):
 def builds(cache_folder, monkeypatch):
     """The architecture of each binary that is built."""
     built, build = [], backend.build
-    monkeypatch.setattr(cache, "_IMPORTED", time.time())
+    monkeypatch.setattr(cache, "IMPORTED", time.time())
     monkeypatch.setattr(backend, "build", lambda f, arch: built.append(arch.name) or build(f, arch))
     return built
 
@@ -88,13 +87,6 @@ def test_a_users_function_is_not_trusted_to_depend_on_its_arguments_alone(builds
     assert len(binaries) == 2
 
 
-def test_only_plain_data_can_stand_for_a_program():
-    assert len({_spell(value) for value in (1, 1.0, True, "1", (1,), frozenset({1}))}) == 6
-    for value in (len, (1, lambda: 0), dataclasses.make_dataclass("Tiles", [], frozen=True)()):
-        with pytest.raises(TypeError):
-            _spell(value)
-
-
 def test_the_digest_covers_kernels_and_schedules_and_not_the_location(tmp_path):
     copy = shutil.copytree(Path(mh.__file__).parent, tmp_path / "memhammer")
     command = [
@@ -120,7 +112,7 @@ def test_another_tool_makes_an_entry_stale_but_a_missing_one_does_not(builds, tm
 
 
 def test_nothing_is_stored_once_the_sources_differ_from_the_running_code(builds, monkeypatch):
-    monkeypatch.setattr(cache, "_IMPORTED", -1)
+    monkeypatch.setattr(cache, "IMPORTED", -1)
     cache.store("key", {}, filler(10))
     assert cache.load("key", {}) is None
 

@@ -1,10 +1,11 @@
 import itertools
+import os
 import struct
 
 import pytest
 import torch
 
-from memhammer.operators import operator
+import memhammer as mh
 from memhammer.runtime import replay
 from memhammer.runtime.replay import Replayer
 from memhammer.tuning import tuned
@@ -132,7 +133,7 @@ def test_a_rough_hint_changes_only_at_powers_of_two(gpu_tensors, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     program, seen = scale(), []
-    entry = operator(rough="hint")(
+    entry = mh.operator(rough="hint")(
         lambda x, hint, out: seen.append(hint) or program(x, 1.0, out, 3)
     )
     for hint in range(100, 200):
@@ -146,7 +147,7 @@ def test_an_entry_point_is_run_again_when_a_setting_changes(gpu_tensors, monkeyp
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     monkeypatch.delenv("MEMHAMMER_DECODE", raising=False)
     twice = Twice()
-    entry = operator(environment=["MEMHAMMER_DECODE"])(lambda x, factor: twice(x, factor))
+    entry = mh.operator(environment=["MEMHAMMER_DECODE"])(lambda x, factor: twice(x, factor))
     for change in (lambda: None, tuned.reload, lambda: monkeypatch.setenv("MEMHAMMER_DECODE", "0")):
         change()
         twice.runs = 0
@@ -181,3 +182,32 @@ def test_a_replay_keeps_the_sign_of_zero(rocm, gpu_tensors):
     for factor in factors:
         replayer(None, (new(), factor), {})
     assert [x.args[1] for x in rocm.launches[::2]] == [struct.pack("<f", x) for x in factors]
+
+
+def test_work_in_pytorch_and_tensors_from_elsewhere_are_never_left_out(gpu_tensors):
+    program, kept, runs = scale(), new(), []
+    for function in (
+        lambda x: program(x, 1.0, on_gpu(torch.zeros(3, 64)), 3),
+        lambda x: program(x.mul_(2), 1.0, new(), 3),
+        lambda x: program(x, x[0, 0].item() and 1.0, new(), 3),
+        lambda x: program(x, 1.0, kept, 3),
+    ):
+        replayer = Replayer(lambda x, function=function: runs.append(1) or function(x))
+        for _ in range(4):
+            replayer(None, (new(),), {})
+    assert len(runs) == 16
+
+
+def test_without_pytorchs_guards_or_the_environments_insides_it_replays(gpu_tensors, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    monkeypatch.setattr(replay, "_Guard", None)
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    twice = Twice()
+    entry = mh.operator(environment=["SETTING"])(lambda x: twice(x, 1.5))
+    for _ in range(4):
+        entry(new())
+    entry(on_gpu(torch.empty(3, 128)[:, :64]))
+    os.environ["SETTING"] = "1"
+    entry(new())
+    assert twice.runs == 4

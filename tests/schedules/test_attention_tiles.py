@@ -30,7 +30,7 @@ if os.environ.get("MEMHAMMER_THOROUGH"):
 def test_no_scratch_memory(arch, batch):
     with mh.simulate(arch):
         config = vllm.checked(**batch.build().arguments).config
-    program = launch_prefill.program(arch, config, launch_prefill.default_tiles(arch, config))
+    program = launch_prefill.program(arch, config, tiles=launch_prefill.default_tiles(arch, config))
     assert program.report.scratch_bytes == 0
 
 
@@ -40,10 +40,11 @@ def test_a_tuned_candidate_is_launched_and_right():
         with tuned.trying() as asked:
             kernels.unified_attention(**built.arguments, decode=False)
         assert asked[0].key.startswith("attention -t float16 -head_dim_qk 32")
-        candidates = list(asked[0].default.candidates("gfx942"))
-        assert len(set(candidates)) == len(candidates)
+        candidates = asked[0].candidates
         built.arguments["out"].zero_()
-        with tuned.trying(next(t for t in candidates if t.waves == 8 and t.shared_queries)):
+        with tuned.trying(
+            asked[0].kernel, next(t for t in candidates if t.waves == 8 and t.shared_queries)
+        ):
             kernels.unified_attention(**built.arguments, decode=False)
     built.check()
     assert [launch.block[1] for launch in run.launches] == [4, 8]

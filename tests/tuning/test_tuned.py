@@ -1,13 +1,16 @@
 import json
 import multiprocessing
 import os
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 
 import pytest
 
+from memhammer.definition.choice import chosen_tiles
 from memhammer.tuning import tuned
 from memhammer.tuning.estimates import Estimate, leanest_loop
 from memhammer.tuning.search import Outcome, Search
+from memhammer.tuning.tiles import Tiles as Plain
 from memhammer.tuning.tuned import Question
 
 
@@ -19,7 +22,7 @@ class Tiles:
     shared: bool = False
 
 
-QUESTION = Question("gemm -t f16", "gfx942", Tiles())
+QUESTION = Question("gemm", "gemm -t f16", "gfx942", Plain.of(Tiles()), ())
 FORMAT_1 = {
     "format": 1,
     "winners": {
@@ -34,6 +37,10 @@ FORMAT_1 = {
 }
 
 
+def chosen(key=QUESTION.key, arch="gfx942", kernel="gemm"):
+    return chosen_tiles(kernel, arch, key, [Tiles()]) or Tiles()
+
+
 @pytest.fixture(autouse=True)
 def file(tmp_path, monkeypatch):
     monkeypatch.setenv("MEMHAMMER_TUNED_FILE", str(tmp_path / "tuned.json"))
@@ -45,9 +52,9 @@ def file(tmp_path, monkeypatch):
 def test_format_1_is_read_and_written(file):
     winner = Tiles(64, 3, (4, 1), True)
     file.write_text(json.dumps(FORMAT_1))
-    assert tuned.tuned(*QUESTION) == winner
-    assert tuned.tuned("another key", "gfx942", Tiles()) == Tiles()
-    assert tuned.tuned(QUESTION.key, "gfx1151", Tiles()) == Tiles()
+    assert chosen() == winner
+    assert chosen("another key") == Tiles()
+    assert chosen(arch="gfx1151") == Tiles()
     file.unlink()
     tuned.store(QUESTION, winner, 12.5, "Some card")
     assert json.loads(file.read_text()) == FORMAT_1
@@ -66,7 +73,7 @@ def test_format_1_is_read_and_written(file):
 )
 def test_a_bad_file_is_named_and_left_alone(file, content, message):
     file.write_bytes(content)
-    for use in (lambda: tuned.tuned(*QUESTION), lambda: tuned.store(QUESTION, Tiles(), 1.0, "")):
+    for use in (lambda: chosen(), lambda: tuned.store(QUESTION, Tiles(), 1.0, "")):
         with pytest.raises(ValueError, match=f"tuned.json .*{message}"):
             use()
     assert file.read_bytes() == content
@@ -87,12 +94,12 @@ def test_tiles_of_another_version_give_the_default_and_a_warning(file, tiles):
     entry = {"tiles": tiles, "microseconds": None}
     file.write_text(json.dumps({"format": 1, "winners": {"gfx942": {QUESTION.key: entry}}}))
     with pytest.warns(UserWarning, match="memhammer tune"):
-        assert tuned.tuned(*QUESTION) == Tiles()
+        assert chosen() == Tiles()
 
 
 def test_the_null_device_turns_winners_off(monkeypatch):
     monkeypatch.setenv("MEMHAMMER_TUNED_FILE", os.devnull)
-    assert tuned.tuned(*QUESTION) == Tiles()
+    assert chosen() == Tiles()
     with pytest.raises(OSError, match="no plain file"):
         tuned.check_writable()
 
@@ -101,14 +108,14 @@ def test_an_estimate_never_replaces_a_measurement():
     assert tuned.store(QUESTION, Tiles(rows=8), None, None)
     assert tuned.store(QUESTION, Tiles(rows=16), 5.0, "card")
     assert not tuned.store(QUESTION, Tiles(rows=64), None, None)
-    assert tuned.tuned(*QUESTION).rows == 16
+    assert chosen().rows == 16
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_tuners_that_run_at_once_lose_nothing():
     def store_some(writer):
         for n in range(15):
-            tuned.store(QUESTION._replace(key=f"{writer} {n}"), Tiles(), 1.0, "card")
+            tuned.store(replace(QUESTION, key=f"{writer} {n}"), Tiles(), 1.0, "card")
 
     fork = multiprocessing.get_context("fork")
     writers = [fork.Process(target=store_some, args=(writer,)) for writer in range(4)]
@@ -119,15 +126,14 @@ def test_tuners_that_run_at_once_lose_nothing():
     assert len(tuned.winners()["gfx942"]) == 60
 
 
-def test_trying_answers_only_its_own_type_and_only_meanwhile():
+def test_a_candidate_goes_only_to_its_kernel_and_thread_and_only_meanwhile():
     before = tuned.generation()
-    with tuned.trying(Tiles(rows=8)) as asked:
-        during = tuned.generation()
-        assert tuned.tuned(*QUESTION).rows == 8
-        assert tuned.tuned("other", "gfx942", 5) == 5
+    with tuned.trying("gemm", Plain.of(Tiles(rows=8))) as asked, ThreadPoolExecutor(1) as pool:
+        assert tuned.generation() != before
+        assert chosen().rows == 8
+        assert chosen("other", kernel="permute") == pool.submit(chosen).result() == Tiles()
     assert [question.key for question in asked] == [QUESTION.key, "other"]
-    assert tuned.tuned(*QUESTION) == Tiles()
-    assert len({before, during, tuned.generation()}) == 3
+    assert chosen() == Tiles()
 
 
 def test_a_search_stores_each_real_improvement_at_once():
@@ -141,10 +147,10 @@ def test_a_search_stores_each_real_improvement_at_once():
     ]
     for outcome, rows in steps:
         search.add(outcome)
-        assert tuned.tuned(*QUESTION).rows == rows
-    candidates = Search(QUESTION).candidates()
-    assert candidates[:2] == [Tiles(rows=5), Tiles()]
-    assert {Tiles(rows=64), Tiles(stages=3), Tiles(shared=True)} < set(candidates)
+        assert chosen().rows == rows
+    with tuned.trying() as asked:
+        chosen()
+    assert [tiles.rows for tiles in Search(asked[0]).candidates()] == [5, 32]
 
 
 def test_estimates_rank_by_spills_then_occupancy_then_instructions():

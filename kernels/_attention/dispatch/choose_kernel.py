@@ -9,7 +9,6 @@ import memhammer as mh
 from memhammer.kernels._attention.checked_call import Call, Config
 from memhammer.kernels._attention.dispatch import launch_decode, launch_prefill
 from memhammer.schedules.tiles.decode import MOST_QUERIES
-from memhammer.tuning import tuned
 
 _MOST_WORKGROUPS = 60_000  # with a chip's worth of segments on top, they fit one grid axis
 _VARIABLE = "MEMHAMMER_DECODE"
@@ -82,7 +81,7 @@ def _build_the_rest(call: Call) -> None:
     if call.config.page_size:
         _, segments, merge = launch_decode.programs(call)
         for program in (
-            launch_prefill.tuned_program(call.arch, call.config, tuned.generation()),
+            launch_prefill.tuned_program(call.arch, call.config, launch_prefill.program.generation),
             segments,
             merge,
         ):

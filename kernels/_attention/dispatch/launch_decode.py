@@ -13,19 +13,18 @@ from memhammer.kernels._attention.checked_call import Call, Config
 from memhammer.kernels._attention.dispatch import launch_prefill
 from memhammer.schedules.tiles import decode as schedule
 from memhammer.schedules.tiles.decode import MOST_QUERIES, RECORD, TAIL, DecodeTiles
-from memhammer.tuning import tuned
 
 _ANY_COUNT = (1 << 31) - 1
 
 
-@mh.jit
+@mh.define("memhammer.attention.decode", version=1, stable=True)
 def _segments(arch: str, config: Config, tiles: DecodeTiles) -> Any:
     from memhammer.kernels._attention.programs.decode import decode
 
     return decode(config, tiles)
 
 
-@mh.jit
+@mh.define("memhammer.attention.merge_segments", version=1, stable=True)
 def _merge(arch: str, dtype: str, size: int, step: int, dense: bool, lse: bool) -> Any:
     from memhammer.kernels._attention.programs.merge_segments import merge
 
@@ -40,7 +39,7 @@ class Programs(NamedTuple):
 
 def programs(call: Call) -> Programs:
     kv_heads = call.tensors["q"].shape[1] // call.config.group
-    return _programs(call.arch, call.config, kv_heads % 2 == 0, tuned.generation())
+    return _programs(call.arch, call.config, kv_heads % 2 == 0, _segments.generation)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -51,9 +50,13 @@ def _programs(arch: str, c: Config, even_kv_heads: bool, generation: Hashable) -
     heavy = odd_pages or converts or c.windowed or not c.plain
     default = schedule.decode_tiles(arch, size, c.group, even_kv_heads, heavy)
     key = f"{launch_prefill.problem_key(c)} -decode -kv_heads_per_wave {default.heads}"
-    tiles = tuned.tuned(key, arch, default)
+
+    def configure(tiles: DecodeTiles) -> tuple[Config] | None:
+        return (c,) if tiles.heads == 1 or (tiles.heads == 2 and even_kv_heads) else None
+
+    segments, tiles = _segments.choose(arch, configure, key=key, default=default)
     merge = _merge(arch, c.dtype, c.value_size, c.query_step, not c.page_size, c.lse)
-    return Programs(tiles, _segments(arch, c, tiles), merge)
+    return Programs(tiles, segments, merge)
 
 
 def sequences(call: Call) -> int:

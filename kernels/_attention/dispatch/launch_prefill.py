@@ -10,26 +10,25 @@ from typing import Any
 import memhammer as mh
 from memhammer.kernels._attention.checked_call import Call, Config
 from memhammer.kernels._attention.scores import modifiers
-from memhammer.schedules.tiles.prefill import AttentionTiles, attention_tiles, fit
-from memhammer.tuning import tuned
+from memhammer.schedules.tiles.prefill import AttentionTiles, attention_tiles
 
 
-@mh.jit
+@mh.define("memhammer.attention.prefill", version=1, stable=True)
 def program(arch: str, config: Config, tiles: AttentionTiles) -> Any:
     from memhammer.kernels._attention.programs.prefill import attention
 
-    return fit(tiles, arch, functools.partial(attention, config))
+    return attention(config, tiles)
 
 
 def prefill(call: Call, skip: int = 0) -> None:
     """Attend for the sequences that have more than `skip` queries."""
-    tuned_program(call.arch, call.config, tuned.generation())(skip, *call.arguments)
+    tuned_program(call.arch, call.config, program.generation)(skip, *call.arguments)
 
 
 @functools.lru_cache(maxsize=1024)
 def tuned_program(arch: str, config: Config, generation: Hashable) -> Any:
     default = default_tiles(arch, config)
-    return program(arch, config, tuned.tuned(problem_key(config), arch, default))
+    return program.choose(arch, lambda _: (config,), key=problem_key(config), default=default)[0]
 
 
 def default_tiles(arch: str, config: Config) -> AttentionTiles:

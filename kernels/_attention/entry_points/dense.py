@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import torch
 
+import memhammer as mh
 from memhammer.kernels._attention.checked_call import flag, present, require_tensor
 from memhammer.kernels._attention.entry_points.keyword_options import (
     Result,
     ScoreFunction,
     make_request,
 )
-from memhammer.operators import operator
 
 
-@operator(environment=["MEMHAMMER_DECODE"])
+@mh.operator(environment=["MEMHAMMER_DECODE"], traceable=True)
 def attention(
     query: torch.Tensor,
     key: torch.Tensor,

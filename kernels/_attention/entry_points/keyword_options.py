@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+import memhammer as mh
 from memhammer.kernels._attention.checked_call import Call, checked_call, flag, integer, number
 from memhammer.kernels._attention.dispatch import choose_kernel
 from memhammer.kernels._attention.entry_points import torch_operators
@@ -37,7 +38,7 @@ class Request(NamedTuple):
         if torch_operators.is_traced(self.tensors["q"]):
             read = [None if name in ("out", "lse") else t for name, t in self.tensors.items()]
             names, custom = " ".join(self.tensors), modifiers.spelled(self.custom)
-            torch.ops.memhammer.attention(out, lse, read, names, *self[1:-1], custom, decode)
+            _attention(out, lse, read, names, *self[1:-1], custom, decode)
         else:
             choose_kernel.attend(self.checked(), decode)
         return out if lse is None else (out, lse)
@@ -86,17 +87,15 @@ def make_request(
     )
 
 
-def _run(out: Any, lse: Any, read: Sequence[Any], names: str, *options: Any) -> None:
+@mh.operator(
+    "memhammer::attention(Tensor(a!) out, Tensor(b!)? lse, Tensor?[] read, str names, float scale, "
+    "bool causal, int window, float softcap, bool alibi_sqrt, SymInt? max_seqlen_q, "
+    "SymInt? max_seqlen_k, str custom, bool? decode) -> ()",
+    writes=["out", "lse"],
+    environment=["MEMHAMMER_DECODE"],
+)
+def _attention(out: Any, lse: Any, read: Sequence[Any], names: str, *options: Any) -> None:
     *plain, custom, decode = options
     written = {"out": out, "lse": lse}
     tensors = {name: written.get(name, t) for name, t in zip(names.split(), read, strict=True)}
     choose_kernel.attend(checked_call(tensors, *plain, custom=modifiers.parsed(custom)), decode)  # type: ignore[misc]
-
-
-torch_operators.register(
-    "attention",
-    "Tensor(a!) out, Tensor(b!)? lse, Tensor?[] read, str names, float scale, bool causal, "
-    "int window, float softcap, bool alibi_sqrt, SymInt? max_seqlen_q, SymInt? max_seqlen_k, "
-    "str custom, bool? decode",
-    _run,
-)

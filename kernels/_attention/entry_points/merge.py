@@ -9,21 +9,18 @@ import torch
 
 import memhammer as mh
 from memhammer.kernels._attention.checked_call import HALF_TYPES, require_tensor
-from memhammer.kernels._attention.entry_points import torch_operators
 from memhammer.kernels._attention.scores.tracing import dtype_name
-from memhammer.operators import operator
 
 MOST_PARTS = 64
 
 
-@mh.jit
+@mh.define("memhammer.attention.merge_outputs", version=1, stable=True)
 def program(arch: str, dtype: str, size: int, parts: int) -> Any:
     from memhammer.kernels._attention.programs.merge_outputs import merge
 
     return merge(dtype, size, parts)
 
 
-@operator()
 def merge_attention(
     outs: Sequence[torch.Tensor] | torch.Tensor, lses: Sequence[torch.Tensor] | torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -43,8 +40,7 @@ def merge_attention(
     _expect("outs", outs, first.dtype, first.shape, first.device)
     _expect("lses", lses, torch.float32, first.shape[:-1], first.device)
     out, lse = first.new_empty(first.shape), lses[0].new_empty(lses[0].shape)
-    run = torch.ops.memhammer.merge_attention if torch_operators.is_traced(first) else _run
-    run(out, lse, outs, lses)
+    _merge_attention(out, lse, outs, lses)
     return out, lse
 
 
@@ -77,7 +73,12 @@ def _expect(
             )
 
 
-def _run(
+@mh.operator(
+    "memhammer::merge_attention"
+    "(Tensor(a!) out, Tensor(b!) lse, Tensor[] outs, Tensor[] lses) -> ()",
+    writes=["out", "lse"],
+)
+def _merge_attention(
     out: torch.Tensor, lse: torch.Tensor, outs: Sequence[torch.Tensor], lses: Sequence[torch.Tensor]
 ) -> None:
     size = out.shape[-1]
@@ -85,8 +86,3 @@ def _run(
     rows = [part.contiguous().view(-1, size) for part in outs]
     rows = [part.clone() if part.data_ptr() % 16 else part for part in rows]
     merge(out.view(-1, size), lse.view(-1), *rows, *(x.contiguous().view(-1) for x in lses))
-
-
-torch_operators.register(
-    "merge_attention", "Tensor(a!) out, Tensor(b!) lse, Tensor[] outs, Tensor[] lses", _run
-)

@@ -6,16 +6,16 @@ from typing import Any
 
 import torch
 
+import memhammer as mh
 from memhammer.kernels._attention.checked_call import number, present, require_tensor
 from memhammer.kernels._attention.entry_points.keyword_options import (
     Result,
     ScoreFunction,
     make_request,
 )
-from memhammer.operators import operator
 
 
-@operator(writes=["out"], environment=["MEMHAMMER_DECODE"])
+@mh.operator(writes=["out"], environment=["MEMHAMMER_DECODE"], traceable=True)
 def paged_attention(
     q: torch.Tensor,
     k: torch.Tensor,

@@ -1,4 +1,4 @@
-"""The calls that `release_0.1.bundle` was built for."""
+"""The calls that `paged_gemm_permute.bundle` was built for."""
 
 import torch
 

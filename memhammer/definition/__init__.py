@@ -1,0 +1,1 @@
+"""From an author's function to a program: names, keys, tiles, and PyTorch operators."""
