@@ -87,8 +87,6 @@ def matches(stored: Any, value: Any) -> bool:
 def _defaults(value: Any) -> list[Any]:
     if dataclasses.is_dataclass(value):
         return [field.default for field in dataclasses.fields(value)]
-    known = getattr(value, "_field_defaults", {})
-    return [
-        known.get(name, dataclasses.MISSING)
-        for name in getattr(value, "_fields", range(len(value)))
-    ]
+    if hasattr(value, "_fields"):
+        return [value._field_defaults.get(name, dataclasses.MISSING) for name in value._fields]
+    return [dataclasses.MISSING for _ in members(value) or ()]

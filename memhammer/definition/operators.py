@@ -73,7 +73,7 @@ def operator(
         def call(*args: Any, **options: Any) -> Any:
             if registered is not None and _is_traced(args, options):
                 return described.traced(registered, args, options)
-            if torch.compiler.is_compiling():
+            if torch.compiler.is_dynamo_compiling():
                 return (function if traceable else torch.compiler.disable(call))(*args, **options)
             differentiating = torch.is_grad_enabled()
             if backward and differentiating and _any_requires_grad(*args, *options.values()):
@@ -102,7 +102,10 @@ class Call(NamedTuple):
 
     def written(self, result: Any) -> list[torch.Tensor]:
         """The result's tensors, and then the other arguments that are written."""
-        given = {**dict(zip(self.operator.parameters, self.args, strict=False)), **self.options}
+        given = {
+            name: self.args[i] for i, name in enumerate(self.operator.parameters[: len(self.args)])
+        }
+        given.update(self.options)
         found: list[torch.Tensor] = []
         for tensor in tensors_in([result, *(given.get(name) for name in self.operator.writes)]):
             if not any(tensor is other for other in found):

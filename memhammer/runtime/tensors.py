@@ -52,7 +52,7 @@ def is_torch(value: Any) -> bool:
 def is_compiling() -> bool:
     """Whether `torch.compile` is tracing the caller."""
     torch = sys.modules.get("torch")
-    return torch is not None and bool(torch.compiler.is_compiling())
+    return torch is not None and bool(torch.compiler.is_dynamo_compiling())
 
 
 def outside_graph(function: Callable[..., Any]) -> Any:

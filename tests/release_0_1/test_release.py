@@ -14,8 +14,9 @@ import pytest
 
 import memhammer as mh
 from memhammer.benchmarks import workloads
-from memhammer.benchmarks.measure import Setup, measure
 from memhammer.benchmarks.results import OURS
+from memhammer.benchmarks.trials import Inputs, make_trial
+from memhammer.deploy.recording import recording
 from memhammer.tuning import tuned
 from tests.support import emulator
 
@@ -38,8 +39,15 @@ for calls, kernels in ((paged_gemm_permute, 6), (dense_conv, 3)):
         calls.make_calls(checked)
     assert len({launch.kernel for launch in run.launches}) == kernels
 
+# That bundle has no merge for longer keys, and today's merge cannot read its decode's workspace.
+import pytest, torch
+q, k = torch.empty(1, 2, 1, 32).half(), torch.empty(1, 2, 4096, 32).half()
+with mh.simulate("gfx1151", lambda *_: None) as run, pytest.raises(mh.CompileError, match="lack"):
+    mask = lambda head, query, key: key % 3 != 1
+    mh.kernels.attention(q, k, k, softcap=5.0, mask_mod=mask, return_lse=True)
+assert not run.launches
+
 # A size that the bundle has no record of, and whose default tiles it lacks.
-import torch
 with mh.simulate("gfx1151", lambda *_: None):
     mh.kernels.gemm(torch.empty(8200, 64).half(), torch.empty(64, 8200).half())
 """
@@ -62,9 +70,9 @@ def test_its_tuning_file_is_used_whole(monkeypatch, request):
     monkeypatch.setenv("MEMHAMMER_TUNED_FILE", str(HERE / "tuned.json"))
     request.addfinalizer(tuned.reload)
     tuned.reload()
-    with tuned.trying() as asked:
+    with tuned.trying() as asked, recording("gfx1151", {}):
         for workload in workloads.load(HERE / "tuned_workloads.json"):
-            assert measure(workload, Setup(simulate="gfx1151")).scores[OURS].fault is None
+            make_trial(workload, Inputs("cpu")).contenders[OURS](0)
     used = {question.key: vars(question.candidates[0]) for question in asked}
     for key, entry in json.loads((HERE / "tuned.json").read_text())["winners"]["gfx1151"].items():
         assert entry["tiles"].items() <= used[key].items()

@@ -86,5 +86,5 @@ def _build_the_rest(call: Call) -> None:
             merge,
         ):
             with contextlib.suppress(mh.CompileError):  # a bundle may hold only what is used
-                _ = program.binary
+                _ = program and program.binary
     _built.add((call.arch, call.config))

@@ -17,14 +17,14 @@ from memhammer.schedules.tiles.decode import MOST_QUERIES, RECORD, TAIL, DecodeT
 _ANY_COUNT = (1 << 31) - 1
 
 
-@mh.define("memhammer.attention.decode", version=1, stable=True)
+@mh.define("memhammer.attention.decode", version=2, stable=True)
 def _segments(arch: str, config: Config, tiles: DecodeTiles) -> Any:
     from memhammer.kernels._attention.programs.decode import decode
 
     return decode(config, tiles)
 
 
-@mh.define("memhammer.attention.merge_segments", version=1, stable=True)
+@mh.define("memhammer.attention.merge_segments", version=2, stable=True)
 def _merge(arch: str, dtype: str, size: int, step: int, dense: bool, lse: bool) -> Any:
     from memhammer.kernels._attention.programs.merge_segments import merge
 
@@ -34,16 +34,18 @@ def _merge(arch: str, dtype: str, size: int, step: int, dense: bool, lse: bool) 
 class Programs(NamedTuple):
     tiles: DecodeTiles
     segments: Any
-    merge: Any
+    merge: Any  # None if a bundle has version 1 of `segments` alone
 
 
-def programs(call: Call) -> Programs:
+def programs(call: Call, must_merge: bool = False) -> Programs:
     kv_heads = call.tensors["q"].shape[1] // call.config.group
-    return _programs(call.arch, call.config, kv_heads % 2 == 0, _segments.generation)
+    return _programs(call.arch, call.config, kv_heads % 2 == 0, must_merge, _segments.generation)
 
 
 @functools.lru_cache(maxsize=1024)
-def _programs(arch: str, c: Config, even_kv_heads: bool, generation: Hashable) -> Programs:
+def _programs(
+    arch: str, c: Config, even_kv_heads: bool, must_merge: bool, generation: Hashable
+) -> Programs:
     size = max(c.size, c.value_size)
     odd_pages = 0 < c.page_size < 16 or c.page_size.bit_count() > 1
     converts = c.cache_dtype != c.dtype or 1 in (c.cache_step, c.query_step)
@@ -54,24 +56,32 @@ def _programs(arch: str, c: Config, even_kv_heads: bool, generation: Hashable) -
     def configure(tiles: DecodeTiles) -> tuple[Config] | None:
         return (c,) if tiles.heads == 1 or (tiles.heads == 2 and even_kv_heads) else None
 
+    merging = c.dtype, c.value_size, c.query_step, not c.page_size, c.lse
+    # Version 1, in bundles of release 0.1, is launched alike. But its workspace holds a log-sum-exp
+    # in place of a maximum and a sum, which only its own merge can read.
+    if old := _segments.bundled(arch, 1, configure, key=key, default=default):
+        old_merge = _merge.bundled(arch, 1, lambda _: merging)
+        if old_merge or not must_merge:
+            return Programs(old[1], old[0], old_merge and old_merge[0])
     segments, tiles = _segments.choose(arch, configure, key=key, default=default)
-    merge = _merge(arch, c.dtype, c.value_size, c.query_step, not c.page_size, c.lse)
-    return Programs(tiles, segments, merge)
+    return Programs(tiles, segments, _merge(arch, *merging))
 
 
 def sequences(call: Call) -> int:
     return call.tensors["seqused_k" if call.config.page_size else "q"].shape[0]
 
 
-def launch(call: Call, queries: int, mixed: bool = False) -> None:
+def launch(call: Call, queries: int, mixed: bool = False, must_merge: bool = False) -> None:
     """Attend for sequences of up to `queries` queries. Unless `mixed`, any others run unsplit."""
     config, tensors = call.config, call.tensors
-    tiles, segments, merge = programs(call)
+    tiles, segments, merge = programs(call, must_merge)
     device, heads, count = tensors["q"].device, tensors["q"].shape[1], sequences(call)
     units = _compute_units(call.arch, device)
     slots, workgroups, most = schedule.split(
         tiles, units, heads // config.group, count, _longest(call, tiles)
     )
+    if most > 1 and merge is None:
+        return launch(call, queries, mixed, must_merge=True)
     # PyTorch's allocator gives each stream and each graph its own memory, without a wait.
     shape = queries, heads, slots, config.value_size + TAIL
     partials = torch.empty(shape, dtype=torch.float32, device=device)
