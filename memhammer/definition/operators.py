@@ -20,6 +20,7 @@ from memhammer.views import View
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _dispatch_modes = torch._C._len_torch_dispatch_stack
+_PLAIN = torch.Tensor.__torch_dispatch__  # which fake tensors and other wrappers replace
 _LIBRARIES: dict[str, torch.library.Library] = {}  # dropping one takes its operator away
 
 
@@ -210,6 +211,7 @@ class Operator:
         """Define the operator anew, and return it."""
         full, opening, rest = name.partition("(")
         space, _, short = full.partition("::")
+        self.name = short
         schema = opening + rest or torch.library.infer_schema(
             self.function, mutates_args=self.writes
         )
@@ -280,10 +282,7 @@ def _is_traced(args: Sequence[Any], options: Mapping[str, Any]) -> bool:
     if torch.compiler.is_compiling() or _dispatch_modes():
         return True
     first = next(tensors_in([*args, *options.values()]), None)
-    return first is not None and (first.is_meta or type(first).__torch_dispatch__ is not _PLAIN)
-
-
-_PLAIN = torch.Tensor.__torch_dispatch__
+    return first is not None and type(first).__torch_dispatch__ is not _PLAIN
 
 
 def _reader(names: Sequence[str]) -> Callable[[], Any]:

@@ -99,7 +99,7 @@ def test_the_digest_covers_kernels_and_schedules_and_not_the_location(tmp_path):
         return subprocess.check_output(command, cwd=tmp_path, text=True).strip()
 
     assert digest() == cache.source_digest()
-    with open(copy / "kernels" / "programs" / "attention.py", "a") as source:
+    with open(copy / "kernels" / "_gemm" / "program.py", "a") as source:
         source.write("\n")
     assert digest() != cache.source_digest()
 

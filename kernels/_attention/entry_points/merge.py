@@ -9,6 +9,7 @@ import torch
 
 import memhammer as mh
 from memhammer.kernels._attention.checked_call import HALF_TYPES, require_tensor
+from memhammer.kernels._attention.entry_points import torch_operators
 from memhammer.kernels._attention.scores.tracing import dtype_name
 
 MOST_PARTS = 64
@@ -40,7 +41,8 @@ def merge_attention(
     _expect("outs", outs, first.dtype, first.shape, first.device)
     _expect("lses", lses, torch.float32, first.shape[:-1], first.device)
     out, lse = first.new_empty(first.shape), lses[0].new_empty(lses[0].shape)
-    _merge_attention(out, lse, outs, lses)
+    run = _merge_attention if torch_operators.is_traced(first) else _run
+    run(out, lse, outs, lses)
     return out, lse
 
 
@@ -73,12 +75,7 @@ def _expect(
             )
 
 
-@mh.operator(
-    "memhammer::merge_attention"
-    "(Tensor(a!) out, Tensor(b!) lse, Tensor[] outs, Tensor[] lses) -> ()",
-    writes=["out", "lse"],
-)
-def _merge_attention(
+def _run(
     out: torch.Tensor, lse: torch.Tensor, outs: Sequence[torch.Tensor], lses: Sequence[torch.Tensor]
 ) -> None:
     size = out.shape[-1]
@@ -86,3 +83,10 @@ def _merge_attention(
     rows = [part.contiguous().view(-1, size) for part in outs]
     rows = [part.clone() if part.data_ptr() % 16 else part for part in rows]
     merge(out.view(-1, size), lse.view(-1), *rows, *(x.contiguous().view(-1) for x in lses))
+
+
+_merge_attention = mh.operator(
+    "memhammer::merge_attention"
+    "(Tensor(a!) out, Tensor(b!) lse, Tensor[] outs, Tensor[] lses) -> ()",
+    writes=["out", "lse"],
+)(_run)
