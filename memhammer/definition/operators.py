@@ -97,8 +97,8 @@ class Call(NamedTuple):
     args: Sequence[Any]
     options: Mapping[str, Any]
 
-    @property
     def tensors(self) -> list[torch.Tensor]:
+        """No property, since PyTorch 2.6 cannot trace one on a named tuple."""
         return list(tensors_in([*self.args, *self.options.values()]))
 
     def written(self, result: Any) -> list[torch.Tensor]:
@@ -148,7 +148,7 @@ class Operator:
     def attach(self, args: Sequence[Any], options: Mapping[str, Any], result: Any) -> Any:
         """Put an eager call's finished result into autograd's graph."""
         call, is_tuple = Call(self, args, options), isinstance(result, tuple | list)
-        results, given = list(result) if is_tuple else [result], call.tensors
+        results, given = list(result) if is_tuple else [result], call.tensors()
         nested = (x for x in (*args, *options.values()) if not isinstance(x, torch.Tensor))
         if _any_requires_grad(*nested) or not all(isinstance(x, torch.Tensor) for x in results):
             written = call.written(result)
@@ -251,7 +251,7 @@ class Operator:
         result = registered(*args, **options)
         if self.writes:  # PyTorch differentiates no operator that writes its arguments
             call = Call(self, args, options)
-            autograd.refuse_backward_when_traced(self.name, call.written(result), call.tensors)
+            autograd.refuse_backward_when_traced(self.name, call.written(result), call.tensors())
         return result
 
 

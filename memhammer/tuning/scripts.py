@@ -40,7 +40,7 @@ class ScriptCall(Workload):
 
     @property
     def bytes(self) -> int:
-        return max(1, sum(tensor.nbytes for tensor in self.call.tensors))
+        return max(1, sum(tensor.nbytes for tensor in self.call.tensors()))
 
     def miniature(self) -> Workload:
         """Only the author knows which sizes may shrink."""
@@ -80,7 +80,7 @@ def _calls(script: Path, arch: str) -> list[Call]:
 def workloads_of(script: Path, arch: str) -> list[Workload]:
     found: list[Workload] = []
     for number, call in enumerate(_calls(script, arch)):
-        shapes = ", ".join(str(list(tensor.shape)) for tensor in call.tensors)
+        shapes = ", ".join(str(list(tensor.shape)) for tensor in call.tensors())
         name = f"{call.operator.name}({shapes})"
         found.append(ScriptCall("script", name, "", script, arch, number))
     if not found:

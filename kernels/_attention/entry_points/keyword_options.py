@@ -38,7 +38,8 @@ class Request(NamedTuple):
         if torch_operators.is_traced(self.tensors["q"]):
             read = [None if name in ("out", "lse") else t for name, t in self.tensors.items()]
             names, custom = " ".join(self.tensors), modifiers.spelled(self.custom)
-            _attention(out, lse, read, names, *self[1:-1], custom, decode)
+            plain = tuple(self)[1:-1]  # PyTorch 2.6 cannot trace a slice of a named tuple
+            _attention(out, lse, read, names, *plain, custom, decode)
         else:
             choose_kernel.attend(self.checked(), decode)
         return out if lse is None else (out, lse)
@@ -59,17 +60,17 @@ def make_request(
     return_lse: bool,
 ) -> Request:
     """`operands` are q, k, v and out; `batch` the lengths and the table; `tables` the options'."""
-    q, tensors = operands["q"], operands | batch
+    q, tensors = operands["q"], {**operands, **batch}  # PyTorch 2.6 cannot trace `|`
     if return_lse:
         tensors["lse"] = q.new_empty(q.shape[:-1], dtype=torch.float32)
-    tensors |= tables
+    tensors.update(tables)
     custom = modifiers.NO_CUSTOM
     if score_mod is not None or mask_mod is not None:
         trace = modifiers.trace
         if torch.compiler.is_compiling():  # Dynamo cannot follow our symbolic values
             trace = torch.compiler.disable(trace)
         custom, captured = trace(score_mod, mask_mod)
-        tensors |= {table.name: t for table, t in zip(custom.tables, captured, strict=True)}
+        tensors.update({table.name: t for table, t in zip(custom.tables, captured, strict=True)})
     if window is not None and integer("window", window) < 1:
         raise ValueError(f"'window' must be at least 1, or None, not {window}")
     if softcap is not None and number("softcap", softcap) < 0:

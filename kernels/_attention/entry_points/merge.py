@@ -49,7 +49,7 @@ def merge_attention(
 def _parts(name: str, given: Any) -> list[torch.Tensor]:
     if isinstance(given, torch.Tensor) and given.dim():
         given = given.unbind()
-    if not isinstance(given, list | tuple):
+    if not isinstance(given, (list, tuple)):  # PyTorch 2.6 cannot trace a union of types
         raise TypeError(f"'{name}' must be a list of tensors, not {type(given).__name__}")
     if not 0 < len(given) <= MOST_PARTS:
         raise ValueError(f"'{name}' must have 1 to {MOST_PARTS} parts, not {len(given)}")
