@@ -15,10 +15,11 @@ import torch
 from memhammer.runtime import autograd
 from memhammer.runtime.program import DRY_RUN, EXECUTOR
 from memhammer.runtime.replay import Replayer
-from memhammer.tuning import tuned
+from memhammer.tuning.tuned import generation
 from memhammer.views import View
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+_is_dynamo_tracing = torch.compiler.is_dynamo_compiling
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _PLAIN = torch.Tensor.__torch_dispatch__  # which fake tensors and other wrappers replace
 _LIBRARIES: dict[str, torch.library.Library] = {}  # dropping one takes its operator away
@@ -54,39 +55,44 @@ def operator(
 
     def decorate(function: Function) -> Function:
         described = Operator(function, writes, reference, backward)
-        replay, variables = Replayer(function).__call__, _reader(environment)
         at = described.place(rough) if rough else sys.maxsize
+        body = described.answered if reference else function
+        variables = _reader(environment)
 
-        def run(args: Sequence[Any], options: dict[str, Any], differentiating: bool) -> Any:
-            if executor := EXECUTOR.get():
-                if reference and hasattr(executor, "answer"):
-                    return executor.answer(Call(described, args, options))
-            if executor or not _is_eager():
-                return function(*args, **options)
+        def differentiable(*args: Any, **options: Any) -> Any:
+            if not (torch.is_grad_enabled() and _any_requires_grad(*args, *options.values())):
+                return body(*args, **options)
+            with torch.no_grad():
+                result = eager(*args, **options)
+            return described.attach(args, options, result)
+
+        run = differentiable if backward else body
+        replay = Replayer(run).__call__
+
+        @functools.wraps(function)
+        def eager(*args: Any, **options: Any) -> Any:
+            if _is_dynamo_tracing():
+                return (function if traceable else torch.compiler.disable(eager))(*args, **options)
+            is_ready = torch.cuda.is_initialized() and not _dispatch_modes()
+            if not is_ready or torch.cuda.is_current_stream_capturing():
+                return run(*args, **options)
             if len(args) > at:
                 args = (*args[:at], _rounded(args[at]), *args[at + 1 :])
             elif rough in options:
                 options[rough] = _rounded(options[rough])
             # All that the choice of kernels and the result depend on, besides the arguments.
-            return replay((tuned.generation(), variables(), differentiating), args, options)
+            return replay((generation(), variables(), torch.is_grad_enabled()), args, options)
+
+        if name is None:
+            return cast(Function, eager)
+        registered = described.register(name, eager)
 
         @functools.wraps(function)
         def call(*args: Any, **options: Any) -> Any:
-            if registered is not None and _is_traced(args, options):
+            if _is_traced(args, options):
                 return described.traced(registered, args, options)
-            if torch.compiler.is_dynamo_compiling():
-                return (function if traceable else torch.compiler.disable(call))(*args, **options)
-            differentiating = torch.is_grad_enabled()
-            if backward and differentiating and _any_requires_grad(*args, *options.values()):
-                with torch.no_grad():
-                    result = run(args, options, False)
-                return described.attach(args, options, result)
-            return run(args, options, differentiating)
+            return eager(*args, **options)
 
-        def unseen(*args: Any, **options: Any) -> Any:
-            return run(args, options, torch.is_grad_enabled())
-
-        registered = described.register(name, unseen) if name else None
         return cast(Function, call)
 
     return decorate
@@ -144,6 +150,12 @@ class Operator:
         if parameter not in self.parameters:
             raise ValueError(f"'{self.name}' has no parameter '{parameter}'")
         return self.parameters.index(parameter)
+
+    def answered(self, *args: Any, **options: Any) -> Any:
+        """The tuner listens for calls that have a reference, and answers them itself."""
+        if answer := getattr(EXECUTOR.get(), "answer", None):
+            return answer(Call(self, args, options))
+        return self.function(*args, **options)
 
     def attach(self, args: Sequence[Any], options: Mapping[str, Any], result: Any) -> Any:
         """Put an eager call's finished result into autograd's graph."""
@@ -266,12 +278,9 @@ def tensors_in(values: Iterable[Any]) -> Iterator[torch.Tensor]:
 
 def _any_requires_grad(*values: Any) -> bool:
     for value in values:
-        kind = type(value)
-        if kind is torch.Tensor:
+        if type(value) is torch.Tensor:
             if value.requires_grad:
                 return True
-        elif kind is tuple and value and type(value[0]) is int:  # a shape or an order
-            continue
         elif value is not None and any(x.requires_grad for x in tensors_in([value])):
             return True
     return False
@@ -297,11 +306,3 @@ def _reader(names: Sequence[str]) -> Callable[[], Any]:
 
 def _rounded(hint: Any) -> Any:
     return 1 << (hint - 1).bit_length() if type(hint) is int and hint > 0 else hint
-
-
-def _is_eager() -> bool:
-    return (
-        torch.cuda.is_initialized()
-        and not _dispatch_modes()
-        and not torch.cuda.is_current_stream_capturing()
-    )

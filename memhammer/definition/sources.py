@@ -7,6 +7,7 @@ the globals and closure variables that the function reaches. Comments and paths 
 from __future__ import annotations
 
 import ast
+import contextlib
 import dis
 import functools
 import hashlib
@@ -27,6 +28,7 @@ from memhammer.definition import keys
 
 # The cache checks memhammer and TVM itself, and a bundle outlives upgrades of all of these.
 _PLATFORM = frozenset({"memhammer", "tvm", "tvm_ffi", "torch", "numpy", *sys.stdlib_module_names})
+_OUTSIDE_INPUTS = {"environ", "getenv", "open", "read_bytes", "read_text"}
 _INSTALLED = {"site-packages", "dist-packages"}
 
 
@@ -110,10 +112,15 @@ class _Walk:
         tree = self._file(namespace.get("__file__"), namespace.get("__package__"))
         codes = list(_nested(code))
         attributes = tuple(dict.fromkeys(name for each in codes for name in each.co_names))
+        if outside := sorted(_OUTSIDE_INPUTS.intersection(attributes)):
+            raise UnknownSourceError(f"'{code.co_name}' uses '{outside[0]}'")
         loads = (x for each in codes for x in dis.get_instructions(each) if "GLOBAL" in x.opname)
         read = {x.argval: namespace[x.argval] for x in loads if x.argval in namespace}
         cells = (cell.cell_contents for cell in function.__closure__ or ())
-        read |= dict(zip(code.co_freevars, cells, strict=True))
+        try:
+            read |= dict(zip(code.co_freevars, cells, strict=True))
+        except ValueError:
+            raise UnknownSourceError(f"'{code.co_name}' has a variable without a value") from None
         read["defaults"] = function.__defaults__, function.__kwdefaults__
         # Which of the file's functions it is. Lambdas may share a line.
         defined = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
@@ -191,8 +198,11 @@ def _imports(tree: ast.Module, package: str | None) -> Iterator[str]:
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and (package or not node.level):
-            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-            yield from (f"{module}.{alias.name}" for alias in node.names)
+            with contextlib.suppress(ImportError):  # which running that line would raise too
+                module = importlib.util.resolve_name(
+                    "." * node.level + (node.module or ""), package
+                )
+                yield from (f"{module}.{alias.name}" for alias in node.names)
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:

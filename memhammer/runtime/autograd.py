@@ -6,7 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
-from torch.autograd.graph import increment_version
+
+# The public function only adds a test for a single tensor, which a launch would notice.
+increment_version = getattr(torch._C, "_increment_version", torch.autograd.graph.increment_version)
 
 
 def record_writes(kernel: str, written: Sequence[Any], given: Sequence[Any]) -> None:

@@ -15,9 +15,9 @@ from itertools import accumulate, combinations
 from typing import Any
 
 import torch
-from torch.autograd.graph import increment_version
 
 from memhammer.runtime import tensors
+from memhammer.runtime.autograd import increment_version
 from memhammer.runtime.gpu import Bound, Kernel
 from memhammer.runtime.image import Dim3
 from memhammer.runtime.program import EXECUTOR, WATCHED, Picker, Program, picker

@@ -171,3 +171,11 @@ def test_a_bad_definition_is_refused():
         mh.define("uneven", tiles=[{"a": 1}, {"b": 1}])(lambda arch, tiles: None)
     with pytest.raises(TypeError, match="not a list"):
         mh.define("listed")(lambda arch, sizes: None)(ARCH, [1])
+
+
+def test_a_function_that_reads_the_environment_is_never_stale(author, monkeypatch):
+    reading, binaries = ("* FACTOR", '* float(os.environ["LATE"])'), set()
+    for factor in "23":
+        monkeypatch.setenv("LATE", factor)
+        binaries.add(launched(author(reading)).binary)
+    assert len(binaries) == 2

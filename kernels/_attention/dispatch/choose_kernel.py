@@ -10,7 +10,7 @@ from memhammer.kernels._attention.checked_call import Call, Config
 from memhammer.kernels._attention.dispatch import launch_decode, launch_prefill
 from memhammer.schedules.tiles.decode import MOST_QUERIES
 
-_MOST_WORKGROUPS = 60_000  # with a chip's worth of segments on top, they fit one grid axis
+_MAX_WORKGROUPS = 60_000  # with a chip's worth of segments on top, they fit one grid axis
 _VARIABLE = "MEMHAMMER_DECODE"
 _SETTINGS = {"": None, "0": False, "1": True}
 _built: set[tuple[str, Config]] = set()
@@ -20,10 +20,10 @@ def attend(call: Call, decode: bool | None = None) -> None:
     """`decode` insists on the decode kernel or forbids it; else the environment may say."""
     if decode is not None and not isinstance(decode, bool):
         raise TypeError(f"'decode' must be True, False or None, not {decode!r}")
-    if decode and (reason := obstacle(call)):
+    if decode and (reason := why_not_decode(call)):
         raise ValueError(f"decode attention does not apply: {reason}")
     wanted = _setting() if decode is None else decode
-    count, queries = launch_decode.sequences(call), _most_queries(call)
+    count, queries = launch_decode.sequences(call), _max_queries(call)
     if wanted is False or not count or _is_too_large(call, count, queries):
         launch_prefill.prefill(call)
         return
@@ -35,12 +35,12 @@ def attend(call: Call, decode: bool | None = None) -> None:
     else:
         launch_prefill.prefill(call)
     if (call.arch, call.config) not in _built and call.tensors["q"].is_cuda:
-        _build_the_rest(call)
+        _build_other_routes(call)
 
 
-def obstacle(call: Call) -> str:
+def why_not_decode(call: Call) -> str:
     """Why the decode kernel is not meant for this whole call, or "" if it is."""
-    count, queries = launch_decode.sequences(call), _most_queries(call)
+    count, queries = launch_decode.sequences(call), _max_queries(call)
     if _is_too_large(call, count, queries):
         return f"the {count} sequences of 'seqused_k' and the rows of 'q' are too many for one grid"
     if queries <= MOST_QUERIES:
@@ -61,22 +61,22 @@ def _setting() -> bool | None:
     return _SETTINGS[text]
 
 
-def _most_queries(call: Call) -> int:
+def _max_queries(call: Call) -> int:
     tokens = call.tensors["q"].shape[0 if call.config.page_size else 2]
     return tokens if call.max_seqlen_q is None else min(call.max_seqlen_q, tokens)
 
 
 def _is_too_large(call: Call, count: int, queries: int) -> bool:
     passes = call.tensors["q"].shape[0] // max(queries, 1)
-    return count + passes > _MOST_WORKGROUPS
+    return count + passes > _MAX_WORKGROUPS
 
 
 def _may_be_mixed(call: Call, count: int) -> bool:
     """Whether the tokens leave room for a short sequence. A wrong guess only costs time."""
-    return count > 1 and call.tensors["q"].shape[0] != count * _most_queries(call)
+    return count > 1 and call.tensors["q"].shape[0] != count * _max_queries(call)
 
 
-def _build_the_rest(call: Call) -> None:
+def _build_other_routes(call: Call) -> None:
     """A server's first call builds all that later batches can need, so that none of them stalls."""
     if call.config.page_size:
         _, segments, merge = launch_decode.programs(call)

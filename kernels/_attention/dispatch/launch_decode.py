@@ -76,11 +76,11 @@ def launch(call: Call, queries: int, mixed: bool = False, must_merge: bool = Fal
     config, tensors = call.config, call.tensors
     tiles, segments, merge = programs(call, must_merge)
     device, heads, count = tensors["q"].device, tensors["q"].shape[1], sequences(call)
-    units = _compute_units(call.arch, device)
-    slots, workgroups, most = schedule.split(
-        tiles, units, heads // config.group, count, _longest(call, tiles)
+    compute_units = _compute_units(call.arch, device)
+    slots, workgroups, max_segments = schedule.split(
+        tiles, compute_units, heads // config.group, count, _max_keys(call, tiles)
     )
-    if most > 1 and merge is None:
+    if max_segments > 1 and merge is None:
         return launch(call, queries, mixed, must_merge=True)
     # PyTorch's allocator gives each stream and each graph its own memory, without a wait.
     shape = queries, heads, slots, config.value_size + TAIL
@@ -89,11 +89,13 @@ def launch(call: Call, queries: int, mixed: bool = False, must_merge: bool = Fal
     limit = queries if mixed else _ANY_COUNT
     if config.page_size and not mixed:
         workgroups += schedule.extra_passes(tiles, config.group, queries, tensors["q"].shape[0])
-    segments(limit, workgroups, most, *call.arguments, partials, records)
-    if most > 1:
-        whole = schedule.merges_whole_rows(units, count * queries * heads, config.value_size, most)
+    segments(limit, workgroups, max_segments, *call.arguments, partials, records)
+    if max_segments > 1:
+        whole_rows = schedule.merges_whole_rows(
+            compute_units, count * queries * heads, config.value_size, max_segments
+        )
         outputs = (tensors["out"], tensors["lse"]) if config.lse else (tensors["out"],)
-        merge(int(whole), partials, records, *outputs)
+        merge(int(whole_rows), partials, records, *outputs)
 
 
 @functools.cache
@@ -103,7 +105,7 @@ def _compute_units(arch: str, device: torch.device) -> int:
     return int(torch.cuda.get_device_properties(device).multi_processor_count)
 
 
-def _longest(call: Call, tiles: DecodeTiles) -> int:
+def _max_keys(call: Call, tiles: DecodeTiles) -> int:
     """The most keys that a sequence is likely to read, now or in any replay of this launch."""
     config, tensors = call.config, call.tensors
     if config.page_size:
@@ -113,8 +115,8 @@ def _longest(call: Call, tiles: DecodeTiles) -> int:
     if call.window:
         longest = min(longest, call.window + MOST_QUERIES + tiles.chunk)
     # The caller's figure is heeded only where it saves the merge.
-    said = call.max_seqlen_k
-    if said is not None and said <= tiles.shortest < longest:
+    hint = call.max_seqlen_k
+    if hint is not None and hint <= tiles.shortest < longest:
         if not (tensors["q"].is_cuda and torch.cuda.is_current_stream_capturing()):
-            return said
+            return hint
     return longest

@@ -32,7 +32,7 @@ def can_decode(*args: Any, **kwargs: Any) -> Verdict:
 
     Nothing is launched. Arguments that no kernel accepts raise the same errors as there.
     """
-    reason = choose_kernel.obstacle(vllm.checked(*args, **kwargs))
+    reason = choose_kernel.why_not_decode(vllm.checked(*args, **kwargs))
     choice = kwargs.get("decode")
     if not reason and choice is False:
         reason = "'decode' is False"

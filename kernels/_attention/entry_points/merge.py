@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +21,12 @@ def program(arch: str, dtype: str, size: int, parts: int) -> Any:
     from memhammer.kernels._attention.programs.merge_outputs import merge
 
     return merge(dtype, size, parts)
+
+
+@functools.lru_cache(maxsize=1024)
+def _program(arch: str, dtype: torch.dtype, size: int, parts: int, generation: Hashable) -> Any:
+    """This call is never replayed, and a definition's own cache takes microseconds."""
+    return program(arch, dtype_name(dtype), size, parts)
 
 
 def merge_attention(
@@ -79,7 +86,7 @@ def _run(
     out: torch.Tensor, lse: torch.Tensor, outs: Sequence[torch.Tensor], lses: Sequence[torch.Tensor]
 ) -> None:
     size = out.shape[-1]
-    merge = program(mh.current_arch(out, "outs"), dtype_name(out.dtype), size, len(outs))
+    merge = _program(mh.current_arch(out, "outs"), out.dtype, size, len(outs), program.generation)
     rows = [part.contiguous().view(-1, size) for part in outs]
     rows = [part.clone() if part.data_ptr() % 16 else part for part in rows]
     merge(out.view(-1, size), lse.view(-1), *rows, *(x.contiguous().view(-1) for x in lses))
