@@ -84,9 +84,7 @@ class Operands:
         for condition in self._assumptions:
             T.evaluate(T.assume(condition))
         # The start of a running maximum. It is finite, so that a row without keys gives no NaN.
-        self.lowest = T.min_value("float32")
-        if c.plain:  # and so must its product with the unit be
-            self.lowest = T.Select(self._unit > 1, T.float32(-1e35), self.lowest)
+        self.lowest = T.min_value("float32") / (T.max(self._unit, 1) if c.plain else 1)
         self._gain = _FLOAT16_GAIN if c.dtype == "float16" else 0
 
     def _size(self, name: str) -> Expr:
@@ -222,7 +220,7 @@ class Operands:
         # but for a huge `top` it would take them out of range. A power of two makes it exact, and
         # there changes a weight by no more than a few roundings of its score do.
         power = T.reinterpret("float32", T.reinterpret("int32", self._unit) & _EXPONENT_BITS)
-        unit = T.Select(T.fabs(top * self._unit) < _COARSE, self._unit, power)
+        unit = T.Select(T.fabs(top) < _COARSE / self._unit, self._unit, power)
         return T.exp2(self._scaled(score, unit, self._scaled(top, -unit, self._gain)))
 
     def _scaled(self, x: Expr, factor: Expr, offset: Expr) -> Expr:
