@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +27,8 @@ def emulator():
     """A launcher that runs AMD machine code, instruction by instruction."""
     if not os.environ.get("TINYGRAD_SRC"):
         pytest.skip("the emulator needs TINYGRAD_SRC: see `make test-machine-code` in the README")
+    if sys.version_info < (3, 11):
+        pytest.skip("the emulator needs Python 3.11")
     from tests.emulator import run_hsaco
 
     return run_hsaco

@@ -227,7 +227,9 @@ class Operator:
         schema = opening + rest or torch.library.infer_schema(
             self.function, mutates_args=self.writes
         )
-        _LIBRARIES.pop(full, None)
+        if _LIBRARIES.pop(full, None):
+            # PyTorch 2.6 keeps the old operator in `torch.ops`, where a call would crash.
+            vars(getattr(torch.ops, space)).pop(short, None)
         library = _LIBRARIES[full] = torch.library.Library(space, "FRAGMENT")
         tags = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_fixed_stride_order)
         library.define(short + schema, tags=tags)

@@ -38,10 +38,10 @@ def gemm(flags: Flags) -> list[Problem]:
     transposed.append(flags.truths("transC", [False]))
     flags.finish()
     problems: list[Problem] = []
-    for dtype, flags in itertools.product(types, itertools.product(*transposed)):
+    for dtype, choices in itertools.product(types, itertools.product(*transposed)):
         a, b, c = (
-            Layout.ordered(shape, (0, 2, 1) if flag else None)
-            for shape, flag in zip([(g, m, k), (g, k, n), (g, m, n)], flags, strict=True)
+            Layout.ordered(shape, (0, 2, 1) if chosen else None)
+            for shape, chosen in zip([(g, m, k), (g, k, n), (g, m, n)], choices, strict=True)
         )
         problems.append(GemmProblem(dtype, a, b, c, out_type or dtype))
     return list(dict.fromkeys(problems))
