@@ -91,7 +91,7 @@ def test_small_weights_survive_a_chip_that_flushes(options, decode):
 
 @functools.cache
 def tutorial():
-    names = runpy.run_path(str(Path(__file__).parents[2] / "tutorials/4_flash_attention.py"))
+    names = runpy.run_path(str(Path(__file__).parents[3] / "tutorials/4_flash_attention.py"))
     return mh.compile(names["attention"], "gfx90a")
 
 
