@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Mapping
+
 from memhammer.frontend.kernel import Kernel, Nest
 from memhammer.frontend.variance import Variance
 from memhammer.ir import dtypes
@@ -9,7 +12,8 @@ from memhammer.ir.expr import Buffer, Expr
 from memhammer.ir.rewrite import walk
 from memhammer.ir.stmt import Alloc, Body, Function, Site, statements
 
-# No chip comes near these. They spare the analyses that enumerate a tile's elements.
+_MOST_THREADS = 1024  # in a workgroup, on every chip
+# No chip comes near these. They spare the planner, which enumerates a tile's elements.
 _MOST_SHARED_BYTES = 1 << 20
 _MOST_REGISTER_ELEMENTS = 1 << 18
 
@@ -32,6 +36,13 @@ def check_header(function: Function) -> None:
         if isinstance(param, Buffer):
             if not all(map(is_known_at_launch, (*param.shape, *param.strides))):
                 raise Site().error("its shape or strides cannot be checked at launch", fix, param)
+
+
+def check_unit_count(extents: Mapping[str, int]) -> None:
+    if (count := math.prod(extents.values())) > _MOST_THREADS:
+        who = "threads" if "threadIdx.x" in extents else "waves"
+        cause = f"a workgroup has {count} {who}, and a chip allows {_MOST_THREADS} threads"
+        raise Site().error(cause, f"use fewer {who}, and more workgroups")
 
 
 def check_tile_sizes(body: Body) -> None:

@@ -7,10 +7,12 @@ share, and that stay fixed while the tile lives, only say where the tile is: the
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from dataclasses import dataclass
 
+from memhammer.frontend.analysis import Region, flows
 from memhammer.frontend.kernel import Kernel, Phase
 from memhammer.frontend.padding import excess, plainest
 from memhammer.ir import ops
@@ -47,17 +49,20 @@ class _Use:
 
 
 def compact_tiles(kernel: Kernel) -> Body:
-    units = frozenset(kernel.units.values())
+    phases = [stmt for stmt in statements(kernel.body) if isinstance(stmt, Phase)]
+    per_unit = buffers_written(*statements(phases))
 
     def visit(body: Body) -> Body:
         body = tuple(with_bodies(stmt, visit) for stmt in body)
         users = _users(body)
         for alloc in [stmt for stmt in body if isinstance(stmt, Alloc)]:
-            uses = users.get(alloc.buffer, [])
-            if (changed := _compact(body, alloc, uses, units, kernel.unit_count)) is not body:
+            changed = _compact(body, alloc, users.get(alloc.buffer, []), kernel, per_unit)
+            if changed is not body:
                 body, users = changed, _users(changed)
+                per_unit.update(buffers_written(*statements(body)) - known)
         return body
 
+    known = buffers_written(*statements(kernel.body)) - per_unit
     return visit(kernel.body)
 
 
@@ -81,18 +86,30 @@ def _with_paths(body: Body, path: Path) -> Iterator[tuple[Stmt, Path]]:
 
 
 def _compact(
-    body: Body, alloc: Alloc, uses: list[_Use], units: frozenset[Expr], count: int
+    body: Body, alloc: Alloc, uses: list[_Use], kernel: Kernel, per_unit: Set[Buffer]
 ) -> Body:
-    buffer = alloc.buffer
+    buffer, units = alloc.buffer, tuple(kernel.units.values())
     if not uses:
         return tuple(stmt for stmt in body if stmt is not alloc)
     if buffer.scope == "global":
         fix = 'give it scope="shared" or "local", or pass it in as an argument'
         raise alloc.site.error("a kernel cannot allocate global memory", fix, buffer)
 
+    @functools.cache
+    def region() -> Region:
+        together = kernel.lockstep and not buffer.in_registers
+        return Region(body, [buffer], units, per_unit, together)
+
+    in_phases = any(isinstance(scope, Phase) for use in uses for scope in use.path)
+    if buffer.in_registers and in_phases and flows(region(), buffer, units):
+        shared = _in_shared_memory(alloc)
+        body = reindexed(body, buffer, shared, lambda indices: indices)
+        alloc = next(s for s in body if isinstance(s, Alloc) and s.buffer is shared)
+        return _compact(body, alloc, _users(body)[shared], kernel, {*per_unit, shared})
+
     def origin_in(inner: Body) -> list[Expr]:
         varying = {s.var for s in statements(inner) if isinstance(s, For | Let)}
-        varying |= set() if buffer.in_registers else units
+        varying |= set() if buffer.in_registers else set(units)
         return [
             _origin([use.indices[d] for use in uses], varying) for d in range(len(buffer.shape))
         ]
@@ -100,16 +117,16 @@ def _compact(
     home, origin = None, origin_in(body)
     wanted = _size(buffer, uses, origin) > _LARGE or any(use.stmt.site.auto_copy for use in uses)
     is_read = not all(use.overwrites for use in uses)
-    for depth, scope in enumerate(_common_path(uses) if wanted else ()):
+    counters: list[Expr] = []
+    for scope in _common_path(uses) if wanted else ():
         inner = origin_in(scope.body)
-        if isinstance(scope, For) and not _self_contained(scope, depth, uses, inner):
-            break
+        counters += (scope.var,) if isinstance(scope, For) else getattr(scope, "order", ())
         if (scope.site.auto_copy or not is_read) and _size(buffer, uses, origin) <= _LARGE:
             break  # the loops of a copy walk through its tile, not from tile to tile
         if isinstance(scope, For) and inner != origin:
+            if flows(region(), buffer, counters):
+                break
             home, origin = scope, inner
-    if buffer.in_registers and count > 1 and units.isdisjoint(v for o in origin for v in o.vars):
-        _check_not_passed_between_units(alloc, uses)
     shape, corner = _box(alloc, uses, origin)
     if shape == buffer.shape and all(start.value == 0 for start in corner):
         if all(index.dtype == "int32" for use in uses for index in use.indices):
@@ -132,7 +149,7 @@ def _compact(
         buffer,
         tile,
         lambda old: tuple(
-            ops.cast(old[d] - ops.cast(corner[d], old[d].dtype), "int32") for d in kept
+            ops.as_index(old[d] - ops.as_index(corner[d], old[d].dtype)) for d in kept
         ),
     )
 
@@ -164,20 +181,6 @@ def _ranges(uses: list[_Use], origin: list[Expr]) -> list[tuple[int, int]]:
 def _size(buffer: Buffer, uses: list[_Use], origin: list[Expr]) -> int:
     pairs = zip(_ranges(uses, origin), buffer.shape, strict=True)
     return math.prod(min(hi - lo + 1, size.hi) for (lo, hi), size in pairs)
-
-
-def _self_contained(loop: For, depth: int, uses: list[_Use], origin: list[Expr]) -> bool:
-    """Whether no iteration reads what an earlier one left."""
-    ranges = _ranges(uses, origin)
-    for start, (lo, hi) in zip(origin, ranges, strict=True):
-        if abs(terms(start)[0].get(ops.cast(loop.var, "int64"), 0)) > hi - lo:
-            return True
-    first = uses[0]
-    inner = {scope.var for scope in first.path[depth + 1 :] if isinstance(scope, For)}
-    guards = [s.condition for s in first.path[depth + 1 :] if isinstance(s, If)]
-    parts = [part for guard in guards for part in ops.conjuncts(guard)]
-    edges = all(part.op in ("lt", "le") and part.vars & inner for part in parts)
-    return first.overwrites and edges and _ranges([first], origin) == ranges
 
 
 def _box(alloc: Alloc, uses: list[_Use], origin: list[Expr]) -> tuple[tuple[Expr, ...], list[Expr]]:
@@ -222,18 +225,12 @@ def _is_split_past_its_end(uses: list[_Use], dim: int, start: Expr, size: Expr) 
     return bounded and staged and all(map(is_guarded, uses))
 
 
-def _check_not_passed_between_units(alloc: Alloc, uses: list[_Use]) -> None:
-    """In order, a tile allocated outside a wave loop carries one wave's values to the next."""
-    by_phase: dict[Control | None, list[_Use]] = {}
-    for use in uses:
-        by_phase.setdefault(next((s for s in use.path if isinstance(s, Phase)), None), []).append(
-            use
+def _in_shared_memory(alloc: Alloc) -> Buffer:
+    """In order, a tile allocated outside a wave loop can carry one wave's values to another."""
+    if alloc.buffer.scope != "local":
+        raise alloc.site.error(
+            "it is allocated outside a threadIdx loop that writes it, and read before it's set",
+            "allocate it inside the loop, index it by the loop's variable, or make it shared",
+            alloc.buffer,
         )
-    written = any(use.overwrites for phase, found in by_phase.items() if phase for use in found)
-    for found in by_phase.values():
-        if written and not found[0].overwrites:
-            raise found[0].stmt.site.error(
-                "it is allocated outside a threadIdx loop that writes it, and read before it's set",
-                "allocate it inside the loop, index it by the loop's variable, or make it shared",
-                alloc.buffer,
-            )
+    return dataclasses.replace(alloc.buffer, scope="shared")

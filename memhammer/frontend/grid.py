@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Iterator
 
-from memhammer.frontend.checks import check_header, is_known_at_launch
+from memhammer.errors import CompileWarning
+from memhammer.frontend.checks import check_header, check_unit_count, is_known_at_launch
 from memhammer.frontend.kernel import Kernel, Phase
+from memhammer.frontend.scalars import BARRIERS
 from memhammer.ir import ops
 from memhammer.ir.expr import Expr, const, var
 from memhammer.ir.stmt import (
     Alloc,
     Body,
+    Effect,
     For,
     Function,
     If,
@@ -29,21 +33,65 @@ GRID_AXES = ("blockIdx.x", "blockIdx.y", "blockIdx.z")
 UNIT_AXES = ("threadIdx.x", "threadIdx.y", "threadIdx.z")
 
 
-def find_grid(function: Function) -> Kernel:
+def runs_in_lockstep(function: Function) -> bool:
+    """Whether it is one of TVM's own GPU programs, whose threads run together."""
+    everything = list(statements(function.body))
+    if not any(isinstance(s, For) and s.thread == "threadIdx.x" for s in everything):
+        return False
+    barriers = any(isinstance(s, Effect) and s.value.value in BARRIERS for s in everything)
+    reduction = next((stmt for stmt in everything if stmt.site.reduces_threads), None)
+    if barriers and reduction:
+        cause = "a reduction is bound to threads in a function that has its own barriers"
+        raise reduction.site.error(cause, "remove the barriers; the compiler places them")
+    scheduled = any(key.endswith("is_scheduled") and on for key, on in function.attrs.items())
+    # A schedule keeps the serial result, and only in order do threads add to one element.
+    return barriers or (scheduled and not reduction)
+
+
+def find_grid(function: Function, lockstep: bool) -> Kernel:
     check_header(function)
     grid: dict[str, tuple[Expr, Expr]] = {}
     body = _lift_grid(function.body, grid)
     if any(isinstance(s, Alloc) and s.buffer.scope.startswith("wmma") for s in statements(body)):
         body = rewrite(body, _drop_idle_lanes)
+    bound = [s for s in statements(body) if isinstance(s, For) and _is_unit(s)]
     extents: dict[str, int] = {}
-    for loops in _phases(body):
-        for loop in loops:
-            if not loop.extent.is_const or loop.extent.value < 1:
-                cause = f"the extent of {loop.thread} is {loop.extent}"
-                raise loop.site.error(cause, "make it a positive constant")
-            extents[loop.thread] = max(extents.get(loop.thread, 1), loop.extent.value)
+    for loop in bound if lockstep else itertools.chain(*_phases(body)):
+        if not loop.extent.is_const or loop.extent.value < 1:
+            cause = f"the extent of {loop.thread} is {loop.extent}"
+            raise loop.site.error(cause, "make it a positive constant")
+        extents[loop.thread] = max(extents.get(loop.thread, 1), loop.extent.value)
+    check_unit_count(extents)
     units = {t: var("t" + t[-1], "int32", 0, extents[t] - 1) for t in UNIT_AXES if t in extents}
-    return Kernel(function, grid, units, _bind_units(body, units))
+    if lockstep:
+        threads = rewrite(body, lambda stmt: _as_thread_index(stmt, units))
+        return Kernel(
+            function, grid, units, (Phase(order=tuple(units.values()), body=threads),), True
+        )
+    warnings = tuple(_early_returns(function.body, False))[:1]
+    return Kernel(function, grid, units, _bind_units(body, units), warnings=warnings)
+
+
+def _early_returns(body: Body, parallel: bool) -> Iterator[CompileWarning]:
+    for stmt in body:
+        if isinstance(stmt, Jump) and stmt.kind == "exit" and parallel:
+            yield stmt.site.warning(
+                "'return' ends only the workgroup or wave that reaches it, and not the later ones",
+                "to say just that, use 'continue' in the blockIdx or threadIdx loop",
+            )
+        several = isinstance(stmt, For) and bool(stmt.thread) and stmt.extent.hi > 1
+        for inner in stmt.bodies():
+            yield from _early_returns(inner, parallel or several)
+
+
+def _as_thread_index(stmt: Stmt, units: dict[str, Expr]) -> Body:
+    """On a GPU, every loop over one thread axis has the same index: the thread's own."""
+    if not (isinstance(stmt, For) and _is_unit(stmt)):
+        return _as_plain_loop(stmt)
+    unit, body = units[stmt.thread], _without_continue(_leave(stmt.body, stmt, "continue"))
+    body = substituted(body, {stmt.var: ops.cast(unit, stmt.var.dtype)})
+    takes_part = ops.lt(unit, stmt.extent.value)
+    return body if takes_part is ops.TRUE else (If(takes_part, body=body, site=stmt.site),)
 
 
 def _is_grid(stmt: Stmt) -> bool:
@@ -181,5 +229,6 @@ def _phase(loops: list[For], units: dict[str, Expr]) -> Body:
     takes_part = ops.all_of(ops.lt(unit, extents.get(tag, 1)) for tag, unit in units.items())
     if takes_part is not ops.TRUE:
         body = (If(takes_part, body=body, site=loops[0].site),)
-    phase = Phase(order=tuple(units[loop.thread] for loop in loops), body=body, site=loops[0].site)
+    order = [*(tag for tag in units if tag not in extents), *extents]
+    phase = Phase(order=tuple(units[tag] for tag in order), body=body, site=loops[0].site)
     return (*(stmt for stmt in between if isinstance(stmt, Alloc)), phase)

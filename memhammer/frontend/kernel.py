@@ -8,6 +8,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from memhammer.errors import CompileWarning
 from memhammer.ir import ops
 from memhammer.ir.expr import Buffer, Expr
 from memhammer.ir.rewrite import loads
@@ -71,8 +72,9 @@ class Phase(Control):
     """One loop over the units. In it, no unit touches another's part of an `owned` buffer."""
 
     owned: frozenset[Buffer] = frozenset()
-    order: tuple[Expr, ...] = ()  # the units' variables, as their loops were nested
+    order: tuple[Expr, ...] = ()  # all the units' variables, as their loops were nested
     one_unit: bool = False  # only one unit runs it
+    versioned: bool = False  # a test of the launch's scalars has chosen it over a serial twin
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,7 +83,9 @@ class Kernel:
     grid: Mapping[str, tuple[Expr, Expr]]  # "blockIdx.x": (variable, extent)
     units: Mapping[str, Expr]  # "threadIdx.y": variable
     body: Body
+    lockstep: bool = False  # TVM's meaning: threads run together, and not one after another
     notes: tuple[str, ...] = ()  # costs that the author may want to know of
+    warnings: tuple[CompileWarning, ...] = ()
 
     @property
     def per_thread(self) -> bool:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterable
 
-from memhammer.frontend.dependence import as_reduction, keeps_apart
-from memhammer.frontend.kernel import Nest
+from memhammer.frontend.analysis import Region, may_meet
+from memhammer.frontend.kernel import Kernel, Nest
+from memhammer.frontend.reductions import as_reduction
 from memhammer.frontend.scalars import is_scalar
 from memhammer.ir import ops
 from memhammer.ir.expr import Buffer, Expr, const, var
@@ -30,10 +31,11 @@ from memhammer.ir.stmt import (
 )
 
 _STRIP = 1 << 12  # elements in one step of a copy whose length is known only at run time
+_LONGEST_AXIS = 1 << 30
 _MOST_TEMPORARIES = 1 << 14  # elements that a scalar may grow to
 
 
-def collect_nests(body: Body) -> Body:
+def collect_nests(body: Body, kernel: Kernel) -> Body:
     grown: set[Buffer] = set()  # scalars that became tiles
 
     def change(stmt: Stmt) -> Iterable[Stmt]:
@@ -44,7 +46,7 @@ def collect_nests(body: Body) -> Body:
         if _runs_once(stmt):
             return substituted(stmt.body, {stmt.var: const(0, stmt.var.dtype)})
         first, loop = _hoist_first_iteration(stmt)
-        return [*first, *(_absorb(loop, grown) or [loop])]
+        return [*first, *(_absorb(loop, grown, kernel) or [loop])]
 
     return rewrite(body, change)
 
@@ -147,7 +149,7 @@ def _branches(branch: If) -> list[Stmt] | None:
     return [_guarded(s, when) if isinstance(s, Nest) else s for side, when in sides for s in side]
 
 
-def _absorb(loop: For, grown: set[Buffer]) -> Body | None:
+def _absorb(loop: For, grown: set[Buffer], kernel: Kernel) -> Body | None:
     parts = _as_nests(loop.body) if loop.stages == 1 else None
     if not parts:
         return None
@@ -171,7 +173,7 @@ def _absorb(loop: For, grown: set[Buffer]) -> Body | None:
         tiles.append(dataclasses.replace(scalar, shape=(const(length), *scalar.shape)))
         body = reindexed(body, scalar, tiles[-1], lambda indices: (axis, *indices))
     nests = [stmt for stmt in body if isinstance(stmt, Nest)]
-    if not all(_any_order(axis, nests, buffer) for buffer in buffers_written(*nests)):
+    if not _any_order(axis, [_guarded(nest, inside) for nest in nests], kernel):
         return None
     grown.update(tiles)
     body = tuple(
@@ -185,11 +187,11 @@ def _absorb(loop: For, grown: set[Buffer]) -> Body | None:
 
 def _static_length(loop: For, nests: list[Nest]) -> int | None:
     """The most iterations that the loop can run: its own bound, or a tile's that it indexes."""
-    if loop.extent.is_const or loop.extent.hi <= _STRIP:
+    if loop.extent.hi <= (_LONGEST_AXIS if loop.extent.is_const else _STRIP):
         return loop.extent.hi
     accesses = [a for n in nests if n.guard is ops.TRUE for a in (n.target, *_always_read(n))]
     tiles = [access for access in accesses if access.value.scope != "global"]
-    index = ops.cast(loop.var, "int32")
+    index = ops.as_index(loop.var)
     sizes = [n for a in tiles for i, n in zip(a.args, a.value.extents, strict=True) if i is index]
     return min(sizes, default=None)
 
@@ -199,8 +201,22 @@ def _always_read(nest: Nest) -> list[Expr]:
     return [] if lazy else loads(nest.value)
 
 
-def _any_order(axis: Expr, nests: list[Nest], buffer: Buffer) -> bool:
-    users = [nest for nest in nests if touches(nest, buffer)]
-    if len(users) == 1 and axis not in users[0].target.vars:
-        return as_reduction(users[0]) is not None
-    return keeps_apart(axis, users, buffer)
+def _any_order(axis: Expr, nests: list[Nest], kernel: Kernel) -> bool:
+    """Whether the iterations of a loop round these nests are independent, or only reduce."""
+    spatial = []
+    for buffer in dict.fromkeys(nest.buffer for nest in nests):
+        users = [nest for nest in nests if touches(nest, buffer)]
+        if len(users) > 1 or axis in users[0].target.vars:
+            spatial.append(buffer)
+        elif as_reduction(users[0]) is None:
+            return False
+    loop = (For(axis, const(axis.extent), body=tuple(nests)),)
+    own = Region(loop, spatial)
+    # Threads that run together can pass data from one iteration to the next through memory.
+    registers = {b for b in buffers_read(*nests) if b.in_registers}
+    units = tuple(kernel.units.values())
+    together = Region(loop, spatial, units, registers, lockstep=True) if kernel.lockstep else own
+    return not any(
+        may_meet(own if buffer.in_registers else together, buffer, [axis], trust_scatters=True)
+        for buffer in spatial
+    )

@@ -7,10 +7,11 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
+from memhammer.frontend.analysis import implies
 from memhammer.frontend.checks import check_tile_sizes
-from memhammer.frontend.dependence import as_reduction
 from memhammer.frontend.kernel import Kernel, Nest
-from memhammer.ir import dtypes, ops
+from memhammer.frontend.reductions import as_reduction, identity
+from memhammer.ir import ops
 from memhammer.ir.expr import Buffer, Expr, const, terms, var
 from memhammer.ir.rewrite import join_digits, substitute, transform, walk
 from memhammer.ir.stmt import Alloc, Body, For, If, Stmt, rewrite, with_exprs
@@ -32,12 +33,6 @@ def normalize(body: Body, kernel: Kernel) -> Body:
 
     check_tile_sizes(body)
     return rewrite(body, change)
-
-
-def identity(op: str, dtype: str) -> Expr:
-    """The value that a reduction starts from."""
-    least, greatest = (-math.inf, math.inf) if dtypes.is_float(dtype) else dtypes.limits(dtype)
-    return const({"mul": 1, "min": greatest, "max": least, "bitand": -1}.get(op, 0), dtype)
 
 
 def reaxed(nest: Nest, values: Mapping[Expr, Expr], axes: Sequence[Expr]) -> Nest:
@@ -159,11 +154,20 @@ def _through_registers(nest: Nest) -> Iterator[Stmt]:
     shape = tuple(const(axis.extent) for axis in axes)
     tile = Buffer(f"{nest.buffer.name}_partial", nest.buffer.dtype, shape, scope)
     start = Nest(tile, axes, identity(nest.reduce, tile.dtype), axes, site=nest.site)
-    guard = ops.all_of(p for p in ops.conjuncts(nest.guard) if p.vars.isdisjoint(nest.reduced_axes))
+    # Memory may only be touched where some iteration's guard holds. Mostly the first one's does.
+    guard = substitute(nest.guard, {axis: const(axis.lo) for axis in nest.reduced_axes})
+    ordered = axes + nest.reduced_axes
+    if guard is not nest.guard and (guard.buffers or not implies([nest.guard], guard)):
+        touched = Buffer(f"{nest.buffer.name}_touched", "int32", shape, "local")
+        yield Alloc(touched, site=nest.site)
+        yield Nest(touched, axes, const(0), axes, site=nest.site)
+        yield _under_branch(
+            Nest(touched, axes, const(1), ordered, nest.guard, "max", site=nest.site)
+        )
+        guard = ops.eq(ops.load(touched, axes), 1)
     value = ops.binary(nest.reduce, nest.target, start.target)
     yield Alloc(tile, site=nest.site)
     yield start
-    ordered = axes + nest.reduced_axes
     yield _under_branch(dataclasses.replace(nest, buffer=tile, indices=axes, axes=ordered))
     yield _under_branch(Nest(nest.buffer, nest.indices, value, axes, guard, site=nest.site))
 

@@ -13,11 +13,12 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from memhammer.frontend.analysis import Region, fills, may_meet
 from memhammer.frontend.kernel import Kernel, Nest, Phase
 from memhammer.frontend.normalize import reaxed
 from memhammer.ir import dtypes, ops
 from memhammer.ir.expr import Buffer, Expr, const, from_terms, terms, var
-from memhammer.ir.rewrite import loads, walk
+from memhammer.ir.rewrite import is_inside, loads, walk
 from memhammer.ir.stmt import Alloc, Body, For, Let, Stmt, rewrite, statements
 
 
@@ -67,10 +68,19 @@ def pad_edges(body: Body, kernel: Kernel) -> Body:
     for nest in statements(body):
         if isinstance(nest, Nest):
             own = edges.get(nest.buffer, set())
-            changed[nest], zeroed = _padded(nest, own, known)
-            if nest in fillers and changed[nest].guard is ops.TRUE:
+            padded, zeroed = _padded(nest, own, known)
+            if padded.guard is not nest.guard and _repeats_elements(padded):
+                continue
+            changed[nest] = padded
+            if nest in fillers and padded.guard is ops.TRUE and fills(padded):
                 known.filled[nest.buffer] = own if zeroed else set()
     return rewrite(body, lambda stmt: [changed.get(stmt, stmt)])
+
+
+def _repeats_elements(nest: Nest) -> bool:
+    """The guard may have been what kept the nest's points apart."""
+    spatial = [axis for axis in nest.axes if axis not in nest.reduced_axes]
+    return may_meet(Region((nest,), [nest.buffer]), nest.buffer, spatial)
 
 
 def _writers(body: Body) -> dict[Buffer, list[Nest]]:
@@ -82,7 +92,7 @@ def _writers(body: Body) -> dict[Buffer, list[Nest]]:
 
 
 def _fillers(body: Body, writers: dict[Buffer, list[Nest]]) -> Iterator[Nest]:
-    """The nests that alone write a tile, once in its life, and whose axes cover it."""
+    """The nests that alone write a tile, once in its life, and that are large enough to fill it."""
     tiles = {stmt.buffer for stmt in body if isinstance(stmt, Alloc)}
     for stmt in body:
         for nest in stmt.body if isinstance(stmt, Phase) else [stmt]:
@@ -181,9 +191,7 @@ def _edges_of(nest: Nest, varying: set[Expr]) -> Iterator[_Edge]:
 
 
 def _is_inside(element: Expr) -> bool:
-    pairs = zip(element.args, element.value.shape, strict=True)
-    on_chip = element.value.scope != "global"
-    return on_chip and all(index.lo >= 0 and index.hi < size.lo for index, size in pairs)
+    return element.value.scope != "global" and is_inside(element)
 
 
 def _factors(index: Expr) -> set[Expr]:

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 
-import numpy as np
-
+from memhammer.frontend.analysis import (
+    Access,
+    Region,
+    flows,
+    may_disagree,
+    may_meet,
+    meetings,
+)
 from memhammer.frontend.checks import check_workgroups
-from memhammer.frontend.dependence import shared_elements
-from memhammer.frontend.footprints import Footprint, footprints
+from memhammer.frontend.clashes import Clash, resolve
 from memhammer.frontend.kernel import Kernel, Nest, Phase, Team
 from memhammer.frontend.variance import Causes, Variance
-from memhammer.ir import ops, sample
-from memhammer.ir.expr import Buffer, Expr, const, var_like
+from memhammer.ir import dtypes, ops
+from memhammer.ir.expr import Buffer, Expr
 from memhammer.ir.stmt import (
     Alloc,
     Body,
@@ -24,31 +28,20 @@ from memhammer.ir.stmt import (
     Stmt,
     buffers_read,
     buffers_written,
-    moved,
     rewrite,
     statements,
     with_bodies,
 )
 
 
-@dataclass(frozen=True)
-class _Clash:
-    """Waves of one phase meet in a buffer."""
-
-    phase: Phase
-    buffer: Buffer
-    private: bool = False  # a copy of the buffer for each wave would keep them apart
-    too_early: Stmt | None = None  # reads what, in order, only a later wave writes
-
-
 def assign_teams(kernel: Kernel) -> Kernel:
     check_workgroups(kernel)
     while True:
         teams = _Teams(kernel)
-        body = teams.visit(kernel.body)
+        body = teams.visit(kernel.body, kernel.function.assumptions)
         if not teams.clashes:
             return dataclasses.replace(kernel, body=body)
-        kernel = _resolve(teams.clashes, kernel)
+        kernel = resolve(teams.clashes, kernel)
 
 
 def _together(nest: Nest) -> Nest:
@@ -59,35 +52,62 @@ def _together(nest: Nest) -> Nest:
 
 class _Teams:
     def __init__(self, kernel: Kernel) -> None:
-        self.units = list(kernel.units.values())
-        self.clashes: list[_Clash] = []
+        self.units = [unit for unit in kernel.units.values() if unit.extent > 1]
+        self.lockstep = kernel.lockstep
+        self.clashes: list[Clash] = []
         self.users: dict[Buffer, set[Stmt]] = {}
-        self.allocations = {s.buffer: s for s in statements(kernel.body) if isinstance(s, Alloc)}
-        for stmt in statements(kernel.body):
+        everything = list(statements(kernel.body))
+        for stmt in everything:
             for buffer in buffers_read(stmt) | buffers_written(stmt):
                 self.users.setdefault(buffer, set()).add(stmt)
+        self.allocations = {s.buffer: s for s in everything if isinstance(s, Alloc)}
+        # A register tile keeps what it holds from one loop over the waves to any other.
         self.carried: dict[Expr | Buffer, Causes] = {}
+        phases = [stmt for stmt in everything if isinstance(stmt, Phase)]
+        inner = {s for phase in phases for s in statements(phase.body)}
+        outer = [
+            t for t, alloc in self.allocations.items() if t.in_registers and alloc not in inner
+        ]
+        before = None
+        while outer and before != (before := dict(self.carried)):
+            for phase in phases:
+                names = self._variance(phase).names
+                self.carried.update((tile, names[tile]) for tile in outer if tile in names)
 
-    def visit(self, body: Body) -> Body:
-        return tuple(map(self._statement, body))
+    def _variance(self, phase: Phase) -> Variance:
+        return Variance(phase.body, self.units, self.carried, through_memory=not self.lockstep)
 
-    def _statement(self, stmt: Stmt) -> Stmt:
+    def visit(self, body: Body, facts: Sequence[Expr]) -> Body:
+        """`facts` are conditions that hold throughout the body."""
+        return tuple(self._statement(stmt, facts) for stmt in body)
+
+    def _statement(self, stmt: Stmt, facts: Sequence[Expr]) -> Stmt:
+        def inside(body: Body, condition: Expr) -> Body:
+            return self.visit(
+                body, [*facts, *(c for c in ops.conjuncts(condition) if not c.buffers)]
+            )
+
         if isinstance(stmt, Phase):
-            return self._phase(stmt)
-        return _together(stmt) if isinstance(stmt, Nest) else with_bodies(stmt, self.visit)
+            return self._phase(stmt, facts)
+        if isinstance(stmt, Nest):
+            return _together(stmt)
+        if isinstance(stmt, If):
+            otherwise = inside(stmt.otherwise, ops.negate(stmt.condition))
+            return dataclasses.replace(
+                stmt, body=inside(stmt.body, stmt.condition), otherwise=otherwise
+            )
+        runs = ops.lt(stmt.var, stmt.extent) if isinstance(stmt, For) else ops.TRUE
+        return with_bodies(stmt, lambda body: inside(body, runs))
 
-    def _phase(self, phase: Phase) -> Phase:
-        varying = [unit for unit in self.units if unit.extent > 1]
-        variance = Variance(phase.body, varying, self.carried)
-        tiles = {
-            b: c for b, c in variance.names.items() if isinstance(b, Buffer) and b.in_registers
-        }
-        self.carried.update(tiles.items())
+    def _phase(self, phase: Phase, facts: Sequence[Expr]) -> Phase:
+        variance = self._variance(phase)
         nests = [stmt for stmt in statements(phase.body) if isinstance(stmt, Nest)]
         common = {nest for nest in nests if not variance.of_statement(nest)}
-        written = dict.fromkeys(nest.buffer for nest in nests if not nest.buffer.in_registers)
-        alone = phase.one_unit or not varying
-        owned = [b for b in written if alone or self._is_owned(phase, b, variance, common)]
+        owned = list(dict.fromkeys(nest.buffer for nest in nests if not nest.buffer.in_registers))
+        if self.units and not phase.one_unit:
+            differing = [b for b, why in variance.names.items() if why and isinstance(b, Buffer)]
+            region = Region((phase,), owned, self.units, differing, facts=facts)
+            owned = [b for b in owned if self._is_owned(phase, region, b, variance, common)]
         body = rewrite(
             map(variance.marked, phase.body),
             lambda s: [_together(s) if isinstance(s, Nest) and s in common else s],
@@ -95,159 +115,80 @@ class _Teams:
         return dataclasses.replace(phase, body=body, owned=frozenset(owned))
 
     def _is_owned(
-        self, phase: Phase, buffer: Buffer, variance: Variance, common: set[Nest]
+        self, phase: Phase, region: Region, buffer: Buffer, variance: Variance, common: set[Nest]
     ) -> bool:
         """Whether each wave keeps to its own part. Notes a clash if they may not share either."""
-        users = self.users[buffer]
-        confined = buffer.scope == "shared" and all(stmt in variance.control for stmt in users)
-        if not variance.names.get(buffer):
-            # Work that no wave index touches is done once, if repeating it would change nothing.
-            fresh = self.allocations.get(buffer) in variance.control
-            if not fresh and buffer in buffers_read(*(s for s in users if s in variance.control)):
-                found = footprints(phase.body, users, buffer, [], variance)
-                if not _reads_own_writes([dataclasses.replace(f, exact=True) for f in found]):
-                    self.clashes.append(_Clash(phase, buffer))
+        accesses, units = region.accesses[buffer], self.units
+        # A table's entries are promised to differ in memory, but a tile is reused on purpose.
+        trusts = buffer.scope == "global"
+        writes = [access for access in accesses if access.writes]
+        repeated = all(write.stmt in common for write in writes)
+        if not repeated and not may_meet(region, buffer, units, trusts):
+            return True
+        if self.lockstep:
             return False
-        for sure in (False, True):
-            found = footprints(phase.body, users, buffer, phase.order, variance, sure)
-            # If they are only `sure` to be apart, the simulator checks the run-time values.
-            if not _meet([f for f in found if not (confined and f.writes and f.stmt in common)]):
-                return True
-            in_step = not any(variance.control[access.stmt] for access in found)
-            if _agree(found, in_step):
+        fresh = self.allocations.get(buffer) in variance.control
+        if repeated and fresh:
+            return False
+        confined = not trusts and all(stmt in variance.control for stmt in self.users[buffer])
+        clash = Clash(phase, region, buffer, confined, fresh, repeated)
+        if flows(region, buffer, units, trusts):
+            self.clashes.append(clash)
+            return False
+        # From here on, each wave reads only what it has written, or what no wave writes.
+        if repeated:
+            return False
+        own = [a for a in accesses if not (a.writes and a.stmt in common)]
+        if confined and next(meetings(region, own, units, trusts), None) is None:
+            return True
+        in_step = not any(variance.control[access.stmt] for access in accesses)
+        # Waves that are not in step cannot wait for each other, so then none may read.
+        if len(writes if in_step else accesses) == 1:
+            if self._agree(region, writes[0], variance, in_step):
                 return not in_step  # what never changes needs no barrier
-            if confined and _reads_own_writes(found):
-                self.clashes.append(_Clash(phase, buffer, private=True))
-                return False
-        self.clashes.append(
-            _Clash(phase, buffer, False, _reads_too_early(found) if confined else None)
+        self.clashes.append(dataclasses.replace(clash, private=confined))
+        return False
+
+    def _agree(self, region: Region, write: Access, variance: Variance, in_step: bool) -> bool:
+        """Whether the waves that write an element all write the same value."""
+        assert isinstance(write.stmt, Nest)
+        loops = {c for scope in write.scopes for c in scope.counters}.difference(self.units)
+        conditions = ops.conjuncts(ops.all_of(write.conditions))
+        # Waves in step that write the same elements in every iteration need agree only in each.
+        steady = all(index.vars.isdisjoint(loops) for index in write.indices) and all(
+            c.vars.isdisjoint(loops) or c.vars.isdisjoint(self.units) for c in conditions
         )
-        return False
+        inputs = _inputs(write.stmt.value, variance, loops)
+        fixed = loops if in_step and steady else set()
+        return not may_disagree(region, write, self.units, dict.fromkeys(inputs), fixed)
 
 
-def _meet(found: list[Footprint]) -> bool:
-    if not found:
-        return False
-    elements, units = (
-        np.concatenate(x) for x in zip(*((f.element, f.unit) for f in found), strict=True)
+def _inputs(value: Expr, variance: Variance, loops: set[Expr]) -> Iterator[Expr]:
+    """Indices on which alone the value depends, apart from what is the same everywhere."""
+    named = {stmt.var for stmt in variance.control if isinstance(stmt, Let)}
+
+    def is_plain(part: Expr) -> bool:
+        return part.dtype in dtypes.INDEX_TYPES and not part.buffers and not part.vars & named
+
+    pending, seen = [value], set()
+    while pending:
+        part = pending.pop()
+        if part in seen:
+            continue
+        seen.add(part)
+        if is_plain(part):
+            yield part
+            continue
+        pending += part.args
+        source = part.value if part.op == "load" else part
+        if source in variance.names:
+            yield from (x for cause in variance.names[source] for x in _indices_in(cause))
+            yield from loops
+
+
+def _indices_in(cause: Expr) -> list[Expr]:
+    return (
+        [cause]
+        if cause.dtype in dtypes.INDEX_TYPES
+        else [x for a in cause.args for x in _indices_in(a)]
     )
-    return shared_elements(
-        elements, units, np.concatenate([np.full(len(f.unit), f.writes) for f in found])
-    )
-
-
-def _agree(found: list[Footprint], in_step: bool) -> bool:
-    """Whether waves that write an element all write the same value.
-
-    Waves that are not in step cannot wait for each other, so then it may never change or be read.
-    """
-    writes = [access for access in found if access.writes]
-    if len(writes if in_step else found) != 1 or not writes:
-        return False
-    keys, values = writes[0].moment if in_step else writes[0].element, writes[0].value
-    return not shared_elements(keys, values, np.ones_like(values)) and _reads_own_writes(found)
-
-
-def _reads_own_writes(found: list[Footprint]) -> bool:
-    """Whether each wave has itself written all that it reads of what any wave writes."""
-    own = np.empty(0, np.int64)
-    changed = np.concatenate([own, *(access.element for access in found if access.writes)])
-    for access in found:
-        keys = sample.fingerprint([access.element, access.unit])
-        if access.writes and not access.exact:
-            break
-        if access.writes:
-            own = np.concatenate([own, keys])
-        elif access.exact and not np.isin(keys[np.isin(access.element, changed)], own).all():
-            return False
-    return True
-
-
-def _reads_too_early(found: list[Footprint]) -> Stmt | None:
-    first_writer: dict[int, int] = {}
-    for write in (access for access in found if access.writes):
-        for element, unit in zip(write.element.tolist(), write.unit.tolist(), strict=True):
-            first_writer[element] = min(unit, first_writer.get(element, unit))
-    for read in (access for access in found if not access.writes):
-        pairs = zip(read.element.tolist(), read.unit.tolist(), strict=True)
-        if any(first_writer.get(element, unit) > unit for element, unit in pairs):
-            return read.stmt
-    return None
-
-
-def _resolve(clashes: list[_Clash], kernel: Kernel) -> Kernel:
-    """One clash's cure can change the others, so private copies, which don't, come first."""
-    units = tuple(kernel.units.values())
-    if private := [clash.buffer for clash in clashes if clash.private]:
-        waves = tuple(const(unit.extent) for unit in units)
-        copies = {tile: dataclasses.replace(tile, shape=(*waves, *tile.shape)) for tile in private}
-
-        def separate(stmt: Stmt) -> Body:
-            for tile in copies.keys() & {getattr(stmt, "buffer", None), *buffers_read(stmt)}:
-                stmt = moved(stmt, tile, copies[tile], lambda indices: (*units, *indices))
-            return (stmt,)
-
-        return dataclasses.replace(kernel, body=rewrite(kernel.body, separate))
-    phase, buffer, too_early = clashes[0].phase, clashes[0].buffer, clashes[0].too_early
-    if split := _with_common_tail_outside(phase, buffer, kernel):
-        return dataclasses.replace(kernel, body=_replaced(kernel.body, phase, split))
-    who = "threads" if kernel.per_thread else "waves"
-    if too_early:
-        raise too_early.site.error(
-            f"{who} read what later {who} of the same threadIdx loop have yet to write",
-            "allocate the tile outside the loop, and read it in a second threadIdx loop",
-            buffer,
-        )
-    note = f"block '{phase.site.block}': {who} meet in '{buffer.name}', so they run one at a time"
-    body = _replaced(kernel.body, phase, _in_turns(phase))
-    return dataclasses.replace(kernel, body=body, notes=(*kernel.notes, note))
-
-
-def _in_turns(phase: Phase) -> Body:
-    turns = {unit: var_like("turn", unit) for unit in phase.order}
-    own_turn = If(ops.all_of(map(ops.eq, turns, turns.values())), body=phase.body, site=phase.site)
-    body: Body = (dataclasses.replace(phase, body=(own_turn,), one_unit=True),)
-    for turn in reversed(turns.values()):
-        body = (For(turn, const(turn.extent), body=body, site=phase.site),)
-    return body
-
-
-def _replaced(body: Body, old: Stmt, new: Body) -> Body:
-    def change(stmt: Stmt) -> Iterable[Stmt]:
-        return new if stmt is old else [with_bodies(stmt, lambda inner: _replaced(inner, old, new))]
-
-    return tuple(part for stmt in body for part in change(stmt))
-
-
-def _with_common_tail_outside(phase: Phase, buffer: Buffer, kernel: Kernel) -> Body | None:
-    """Waves fill a tile, then each copies it all out. In order, the last wave's copy is whole."""
-    changing = buffers_written(*statements(phase.body))
-
-    def is_common_copy(stmt: Stmt) -> bool:
-        parts = list(statements([stmt]))
-        others = list(statements(other for other in phase.body if other is not stmt))
-        if not all(isinstance(part, Nest | If | For) for part in parts):
-            return False
-        varying = {s.var for s in others if isinstance(s, For | Let)} | set(kernel.units.values())
-        targets = buffers_written(*parts)
-        used = buffers_read(*parts, *others) | buffers_written(*others)
-        steering = [
-            expr
-            for part in parts
-            for expr in ((part.guard, *part.indices) if isinstance(part, Nest) else part.exprs())
-        ]
-        return (
-            all(target.scope == "global" and target not in used for target in targets)
-            and all(expr.buffers.isdisjoint(changing) for expr in steering)
-            and all(expr.vars.isdisjoint(varying) for part in parts for expr in part.exprs())
-        )
-
-    head = list(phase.body)
-    while head and is_common_copy(head[-1]):
-        head.pop()
-    tail = phase.body[len(head) :]
-    sources = buffers_read(*statements(tail))
-    if buffer not in sources or any(source.in_registers for source in sources):
-        return None
-    made = [stmt for stmt in head if isinstance(stmt, Alloc) and not stmt.buffer.in_registers]
-    return (*made, dataclasses.replace(phase, body=tuple(s for s in head if s not in made)), *tail)

@@ -27,13 +27,17 @@ class Variance:
     """For each statement, the expressions in `indices`, such as `ty // 2`, that it depends on.
 
     Dependence runs through variables, buffers and control flow. `known` carries what earlier code
-    left in register tiles.
+    left in register tiles. Units that run together see the same memory: not `through_memory`.
     """
 
     def __init__(
-        self, body: Body, indices: Iterable[Expr], known: dict[Expr | Buffer, Causes]
+        self,
+        body: Body,
+        indices: Iterable[Expr],
+        known: dict[Expr | Buffer, Causes],
+        through_memory: bool = True,
     ) -> None:
-        self.indices = frozenset(indices)
+        self.indices, self.through_memory = frozenset(indices), through_memory
         self.names = dict(known)
         self.control: dict[Stmt, Causes] = {}  # what decides whether a statement runs
         self.jumps: dict[Stmt | None, Causes] = {}  # what decides whether a loop is left early
@@ -72,7 +76,8 @@ class Variance:
             causes = self.of_statement(stmt)
             if isinstance(stmt, Store | Let):
                 name = stmt.buffer if isinstance(stmt, Store) else stmt.var
-                self.names[name] = self.names.get(name, _NONE) | causes
+                if self.through_memory or isinstance(name, Expr) or name.in_registers:
+                    self.names[name] = self.names.get(name, _NONE) | causes
             elif isinstance(stmt, Jump):
                 owner = None if stmt.kind == "exit" else loop
                 self.jumps[owner] = self.jumps.get(owner, _NONE) | causes

@@ -7,7 +7,9 @@ That is all that the compiler's proofs need. With `j` in 0..7:
     (64 * n + 8 * t + j) // 16    is    4 * n + t // 2       no `j`: one page for a whole vector
     (64 * n + 8 * t + j) % 16     is    8 * (t % 2) + j      `j` once: the vector is contiguous
 
-As in TVM, signed index arithmetic is assumed not to overflow.
+As in TVM, the program's own signed arithmetic is taken not to overflow. The machine's wraps, so the
+terms of a sum may be regrouped freely. But a part of a sum may overflow where the whole does not,
+so a rewrite that divides or compares such a part must first prove that it `fits`.
 """
 
 from __future__ import annotations
@@ -28,6 +30,7 @@ _serial = itertools.count()
 _ORDER = operator.attrgetter("rank", "serial")
 _interned: weakref.WeakValueDictionary[Any, Expr] = weakref.WeakValueDictionary()
 _NOTHING: frozenset[Any] = frozenset()
+_HUGE = 1 << 256  # stands for any greater bound, which repeated squaring would reach
 # Lowering derives the same few formulas for every register of a tile.
 remembered = functools.lru_cache(maxsize=4096)
 
@@ -157,8 +160,10 @@ def node(
     if found is None:
         found = Expr(op, dtype, args, value)
         if facts:
-            found.lo, found.hi = max(facts[0], found.lo), min(facts[1], found.hi)
-            found.multiple = facts[2]
+            # Multiplying out makes products that the program never forms, and that may overflow.
+            least, greatest = (-_HUGE, _HUGE) if op == "mul" else (found.lo, found.hi)
+            found.lo, found.hi = (min(max(end, least), greatest) for end in facts[:2])
+            found.multiple = facts[2] if facts[2] < _HUGE else math.gcd(facts[2], _HUGE)
         if op in ("load", "address"):
             found.buffers |= {value}
         found = _interned.setdefault(key, found)
@@ -213,6 +218,22 @@ def span(parts: Mapping[Expr, int], constant: int = 0) -> tuple[int, int]:
     return lo, hi
 
 
+def fits(parts: Mapping[Expr, int], constant: int, whole: Expr) -> bool:
+    """Whether a sum cannot overflow, by its own range or by its distance from `whole`."""
+    least, greatest = dtypes.limits(whole.dtype)
+    lo, hi = span(parts, constant)
+    if least <= lo and hi <= greatest:
+        return True
+    others, offset = terms(whole)
+    for atom, c in parts.items():
+        others[atom] = others.get(atom, 0) - c
+    nearest, farthest = span(others, offset - constant)
+    lo = max(lo, max(whole.lo, least) - farthest)
+    hi = min(hi, min(whole.hi, greatest) - nearest)
+    step = math.gcd(*(c * atom.multiple for atom, c in parts.items())) or 1
+    return least <= lo + (constant - lo) % step and hi - (hi - constant) % step <= greatest
+
+
 def from_terms(parts: Mapping[Expr, int], constant: int = 0, dtype: str = "int32") -> Expr:
     atoms = sorted([a for a, c in parts.items() if c], key=_ORDER)
     if not atoms:
@@ -252,7 +273,7 @@ def _add(a: Expr, b: Expr, sign: int) -> Expr:
 def _multiply(a: Expr, b: Expr) -> Expr:
     if a.is_const or b.is_const:
         return total([(b, a.value) if a.is_const else (a, b.value)], a.dtype)
-    for many, one in ((a, b), (b, a)):
+    for many, one in ((a, b), (b, a)) if _multiplies_out(a, b) else ():
         if many.op == "sum":
             parts, constant = terms(many)
             products = [(_multiply(atom, one), c) for atom, c in parts.items()]
@@ -262,6 +283,14 @@ def _multiply(a: Expr, b: Expr) -> Expr:
     return node(
         "mul", a.dtype, factors, None, (min(corners), max(corners), a.multiple * b.multiple)
     )
+
+
+def _multiplies_out(a: Expr, b: Expr) -> bool:
+    """A chain of products, multiplied out, doubles its terms or their digits at every link."""
+    if a.op != "sum" or b.op != "sum":
+        return True
+    small = all(abs(c) < 1 << 32 for side in (a, b) for c in (*side.value[0], side.value[1]))
+    return small and all(atom.op != "mul" for atom in (*a.args, *b.args))
 
 
 def split_low_part(
@@ -283,7 +312,8 @@ def split_low_part(
 @remembered
 def _divide(op: str, a: Expr, b: Expr) -> Expr:
     if a.dtype == "int64" and (short := narrowed(a)) and (divisor := narrowed(b)):
-        return widened(_divide(op, short, divisor))
+        if divisor.lo >= 0 or short.lo > dtypes.limits("int32")[0]:  # else the quotient overflows
+            return widened(_divide(op, short, divisor))
     if b.is_const and b.value > 0:
         return _quotient(a, b.value) if op == "floordiv" else _remainder(a, b.value)
     if a.is_const and (a.value == 0 or (b.is_const and b.value)):
@@ -300,6 +330,12 @@ def _reduced(parts: Mapping[Expr, int], constant: int, by: int, dtype: str) -> t
     return from_terms({a: c // common for a, c in parts.items()}, constant // common, dtype), common
 
 
+def _without_low_part(expr: Expr, by: int) -> tuple[dict[Expr, int], int]:
+    """A sum with the same quotient, for where taking out the multiples of `by` could overflow."""
+    high, offset, _ = split_low_part(*terms(expr), by)
+    return (high, offset) if fits(high, offset, expr) else terms(expr)
+
+
 def _quotient(expr: Expr, by: int) -> Expr:
     parts, constant = terms(expr)
     whole = {atom: c // by for atom, c in parts.items() if c % by == 0}
@@ -309,10 +345,16 @@ def _quotient(expr: Expr, by: int) -> Expr:
     if lo // by == hi // by:
         return result + lo // by
     high, offset, _ = split_low_part(rest, constant % by, by)
-    inner, common = _reduced(high, offset % by, by, expr.dtype)
-    result, by = result + offset // by, by // common
-    if inner.op == "floordiv" and inner.args[1].is_const and inner.args[1].value > 0:
-        return result + inner.args[0] // int(inner.args[1].value * by)
+    result, offset = result + offset // by, offset % by
+    if not fits(high, offset, expr):
+        result, (high, offset) = like(0, expr), _without_low_part(expr, by)
+    inner, common = _reduced(high, offset, by, expr.dtype)
+    by //= common
+    if by == 1:
+        return result + inner
+    if inner.op == "floordiv" and inner.args[1].is_const:
+        if 0 < inner.args[1].value * by <= dtypes.limits(expr.dtype)[1]:
+            return result + inner.args[0] // int(inner.args[1].value * by)
     if inner.op == "floormod" and inner.args[1].is_const and inner.args[1].value > 0:
         if inner.args[1].value % by == 0:
             return result + inner.args[0] // by % int(inner.args[1].value // by)
@@ -329,10 +371,16 @@ def _remainder(expr: Expr, by: int) -> Expr:
     if lo // by == hi // by:
         return from_terms(rest, constant - lo // by * by, expr.dtype)
     high, offset, _ = split_low_part(rest, constant, by)
+    kept = offset % by
+    # Wrapping keeps the remainder by a power of two, and by nothing else.
+    if by.bit_count() > 1 and not fits(high, kept, expr):
+        rest, constant = terms(expr)
+        high, kept = _without_low_part(expr, by)
+        offset = kept
     low = from_terms(
         {a: c for a, c in rest.items() if a not in high}, constant - offset, expr.dtype
     )
-    inner, common = _reduced(high, offset % by, by, expr.dtype)
+    inner, common = _reduced(high, kept, by, expr.dtype)
     by //= common
     if inner.op == "floormod" and inner.args[1].is_const and inner.args[1].value % by == 0:
         return low + inner.args[0] % by * common
@@ -358,9 +406,12 @@ def _widened_atom(atom: Expr) -> Expr:
 def narrowed(expr: Expr) -> Expr | None:
     """An int64 index as int32, if it is made of int32 values and provably fits."""
     least, greatest = dtypes.limits("int32")
+    return None if expr.lo < least or expr.hi > greatest else in_int32_terms(expr)
+
+
+def in_int32_terms(expr: Expr) -> Expr | None:
+    """An int64 sum of int32 values, added up in int32. The caller knows that it fits."""
     parts, constant = terms(expr)
-    if expr.lo < least or expr.hi > greatest:
-        return None
     if any(atom.op != "cast" or atom.args[0].dtype != "int32" for atom in parts):
         return None
     return total(((atom.args[0], c) for atom, c in parts.items()), "int32", constant)

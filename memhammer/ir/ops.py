@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from memhammer.ir import dtypes
@@ -13,7 +13,9 @@ from memhammer.ir.expr import (
     Buffer,
     Expr,
     const,
+    fits,
     from_terms,
+    in_int32_terms,
     like,
     narrowed,
     node,
@@ -84,7 +86,7 @@ def _bitwise(op: str, a: Expr, b: Expr) -> Expr:
     if b.is_const and b.value >= 0:
         if op == "shr" and b.value < 31:
             return a // (1 << int(b.value))
-        if op == "shl" and b.value < 31 and a.hi << b.value <= dtypes.limits(a.dtype)[1]:
+        if op == "shl" and b.value < 31 and fits({a: 1 << b.value}, 0, like(0, a)):
             return a * (1 << int(b.value))
         if op == "bitand" and b.value & (b.value + 1) == 0 and b.value < 1 << 30:
             return a % (int(b.value) + 1)
@@ -122,11 +124,22 @@ def _compare(op: str, a: Expr, b: Expr) -> Expr:
     if hi < 0 or lo >= 0:
         return const(hi < 0, "bool")
     kept, constant, _ = split_low_part(parts, constant)
-    if len(kept) == len(terms(a)[0]) + len(terms(b)[0]):
-        return node(op, "bool", (a, b))  # rearranging data could overflow
-    left = from_terms({x: c for x, c in kept.items() if c > 0}, max(constant, 0), a.dtype)
-    right = from_terms({x: -c for x, c in kept.items() if c < 0}, max(-constant, 0), a.dtype)
-    return node("lt", "bool", (left, right))
+    if len(kept) < len(terms(a)[0]) + len(terms(b)[0]):
+        for sides in _arrangements(kept, constant, a):
+            if all(fits(*side, a) or fits(*side, b) for side in sides):
+                return node("lt", "bool", tuple(from_terms(*side, a.dtype) for side in sides))
+    return node(op, "bool", (a, b))
+
+
+def _arrangements(
+    parts: dict[Expr, int], constant: int, old_left: Expr
+) -> Iterator[tuple[tuple[dict[Expr, int], int], ...]]:
+    """Ways to write `sum < 0` as `left < right`: without minus signs, or on the old sides."""
+    positive, unmoved = {x for x, c in parts.items() if c > 0}, set(terms(old_left)[0])
+    for on_left, offset in ((positive, max(constant, 0)), (unmoved, constant), (unmoved, 0)):
+        left = {x: c for x, c in parts.items() if x in on_left}
+        right = {x: -c for x, c in parts.items() if x not in on_left}
+        yield (left, offset), (right, offset - constant)
 
 
 def _equal(a: Expr, b: Expr, parts: dict[Expr, int], constant: int) -> Expr:
@@ -135,7 +148,7 @@ def _equal(a: Expr, b: Expr, parts: dict[Expr, int], constant: int) -> Expr:
         return const(lo == hi == 0, "bool")
     if constant % math.gcd(*(c * atom.multiple for atom, c in parts.items())):
         return FALSE
-    if 0 in (lo, hi):  # only one corner of the ranges gives zero
+    if 0 in (lo, hi) and all(x.op != "mul" for x in parts):  # only one corner gives zero
         corners = ((x, x.lo if (c > 0) == (lo == 0) else x.hi) for x, c in parts.items())
         return all_of(node("eq", "bool", (x, like(end, x))) for x, end in corners)
     return node("eq", "bool", (a, b))
@@ -203,10 +216,8 @@ def cast(value: Expr, dtype: str) -> Expr:
         return value
     if (source, dtype) == ("int32", "int64"):
         return widened(value)
-    if (source, dtype) == ("int64", "int32") and value.op in ("sum", "cast"):
-        parts, constant = terms(value)
-        if all(x.op == "cast" and x.args[0].dtype == "int32" for x in parts):
-            return total(((x.args[0], c) for x, c in parts.items()), dtype, constant)
+    if (source, dtype) == ("int64", "int32") and (short := narrowed(value)):
+        return short
     if dtype == "bool":
         return negate(eq(value, 0))
     exact = not dtypes.is_float(source) and (not dtypes.is_float(dtype) or abs(value.hi) <= 8)
@@ -222,10 +233,16 @@ def cast(value: Expr, dtype: str) -> Expr:
     facts = None
     if dtype in dtypes.INDEX_TYPES and not dtypes.is_float(source):
         least, greatest = dtypes.limits(dtype)
-        fits = least <= value.lo and value.hi <= greatest
+        kept = least <= value.lo and value.hi <= greatest
         low = min(low_bit(value), 1 << 30)
-        facts = (value.lo, value.hi, value.multiple) if fits else (least, greatest, low)
+        facts = (value.lo, value.hi, value.multiple) if kept else (least, greatest, low)
     return node("cast", dtype, (value,), None, facts)
+
+
+def as_index(value: Expr, dtype: str = "int32") -> Expr:
+    """A cast that is known to keep the value, as for an index within its buffer."""
+    short = in_int32_terms(value) if (value.dtype, dtype) == ("int64", "int32") else None
+    return short or cast(value, dtype)
 
 
 def _is_short(number: float) -> bool:

@@ -27,6 +27,8 @@ from memhammer.ir.stmt import (
     Stmt,
     Store,
     While,
+    buffers_written,
+    statements,
 )
 
 CALL_PREFIX = "mh_"
@@ -85,6 +87,7 @@ class _Reader:
         self.site = Site()
         self.assumed: list[Any] = []
         self.facts: dict[str, dict[str, int]] = {}
+        self.threads: set[Expr] = set()  # the variables of threadIdx loops
 
     def function(self, func: tirx.PrimFunc, name: str) -> Function:
         self.assumed = list(_leading_assumptions(func.body))
@@ -108,10 +111,12 @@ class _Reader:
     def _learn(self, condition: Expr) -> None:
         if condition.op not in ops.COMPARISONS:
             return
-        a, b = (x.args[0] if x.op == "cast" else x for x in condition.args)
+        a, b = (x.args[0] if x.op == "cast" and x.dtype == "int64" else x for x in condition.args)
+        if a.dtype not in dtypes.INDEX_TYPES:
+            return
         if condition.op == "eq" and a.op == "floormod" and b.is_const and b.value == 0:
             symbol, by = a.args
-            if symbol.op == "var" and by.is_const:
+            if symbol.op == "var" and by.is_const and by.value:
                 known = self.facts.setdefault(symbol.value, {})
                 known["multiple"] = math.lcm(known.get("multiple", 1), by.value)
         elif condition.op != "eq" and {a.op, b.op} == {"var", "const"}:
@@ -196,9 +201,9 @@ class _Reader:
                 thread = str(getattr(node.thread_binding, "thread_tag", ""))
                 yield from self._loop(node, thread)
             case "AttrStmt" if node.attr_key == "thread_extent":
-                extent = self.expr(node.value)
-                index = self.values[node.node.var] = _counter(node.node.var.name, extent)
-                thread = str(node.node.thread_tag)
+                extent, thread = _signed(self.expr(node.value)), str(node.node.thread_tag)
+                index = self._counter(node.node.var.name, extent, thread)
+                self.values[node.node.var] = ops.cast(index, _dtype(node.node.var))
                 yield For(index, extent, thread, body=self.body(node.body), site=site)
             case "AttrStmt":
                 yield from self.body(node.body)
@@ -243,18 +248,32 @@ class _Reader:
         name = node.loop_var
         start, extent = self.expr(node.min), self.expr(node.extent)
         step = like(1, extent) if node.step is None else self.expr(node.step)
-        count = (extent + step - 1) // step
-        index = _counter(name.name, count)
-        if start.buffers or step.buffers:
-            if thread or step.buffers:
-                raise self.site.error("this loop's start or step is a load", "count from 0 by 1")
-            start, first = var_like("start", start), start
-            yield Let(start, first, site=self.site)
-        self.values[name] = ops.cast(start + index * step, _dtype(name))
+        if step.is_const and not step.value:
+            raise self.site.error("this loop's step is 0", "use a step that reaches the end")
+        if extent.dtype not in dtypes.INDEX_TYPES:
+            # TVM keeps `stop - start`, which wraps in such a type.
+            stop = ops.binary("add", start, extent) if start.value != 0 else extent
+            start, step = _signed(start), _signed(step)
+            extent = _signed(stop) - start
+        start, step = (ops.cast(part, extent.dtype) for part in (start, step))
+        count = _iterations(extent, step)
+        index = self._counter(name.name, count, thread)
+        if thread and (start.buffers or step.buffers):
+            raise self.site.error("this loop's start or step is a load", "count from 0 by 1")
+        once = {part: var_like("bound", part) for part in (start, step) if part.buffers}
+        yield from (Let(named, part, site=self.site) for part, named in once.items())
+        position = once.get(start, start) + index * once.get(step, step)
+        self.values[name] = ops.cast(position, _dtype(name))
         stages = int(node.annotations.get(STAGES, 1))
         if stages < 1:
             raise self.site.error(f"{STAGES} is {stages}", "use 1 or more")
         yield For(index, count, thread, stages, body=self.body(node.body), site=self.site)
+
+    def _counter(self, name: Any, extent: Expr, thread: str) -> Expr:
+        index = var(str(name), extent.dtype, 0, max(extent.hi - 1, 0))
+        if thread.startswith("threadIdx"):
+            self.threads.add(index)
+        return index
 
     def _block(self, realize: Any) -> Iterator[Stmt]:
         block, outer = realize.block, self.site
@@ -274,6 +293,8 @@ class _Reader:
         for axis, value in zip(block.iter_vars, realize.iter_values, strict=True):
             index = self.values[axis.var] = ops.cast(self.expr(value), _dtype(axis.var))
             if axis.iter_type == _REDUCTION_AXIS:
+                if not index.vars.isdisjoint(self.threads):
+                    self.site = site = dataclasses.replace(site, reduces_threads=True)
                 first.append(ops.eq(index, ops.cast(self.expr(axis.dom.min), index.dtype)))
         body += [Alloc(self._buffer(buffer), site=site) for buffer in block.alloc_buffers]
         for match in block.match_buffers:
@@ -281,6 +302,12 @@ class _Reader:
         if block.init is not None:
             body.append(If(ops.all_of(first), body=self.body(block.init), site=site))
         body += self.body(block.body)
+        bound = [self.values[axis.var] for axis in block.iter_vars]
+        bound += [self.expr(part.min) for m in block.match_buffers for part in m.source.region]
+        if tables := {buffer for index in bound for buffer in index.buffers}:
+            if changed := tables & buffers_written(*statements(body)):
+                cause = "an axis or a window of the block is read from a buffer that it writes"
+                raise site.error(cause, "read it into a scalar before the block", changed.pop())
         predicate = self.expr(realize.predicate)
         yield from body if predicate is ops.TRUE else [If(predicate, body=tuple(body), site=site)]
 
@@ -352,7 +379,7 @@ class _Reader:
         a, b = self.expr(left), self.expr(right)
         if dtypes.split(a.dtype)[1] > 1:
             raise self.site.error("arithmetic on vectors is not supported", "write it as a loop")
-        return ops.binary(op, a, b)
+        return ops.binary(op, a, ops.cast(b, a.dtype))  # a shift's count may have another type
 
     def _call(self, name: str, args: list[Any], dtype: str) -> Expr:
         if name == "tvm_storage_sync":
@@ -374,8 +401,21 @@ class _Reader:
         return ops.call(name, dtype, *values)
 
 
-def _counter(name: Any, extent: Expr) -> Expr:
-    return var(str(name), extent.dtype, 0, max(extent.hi - 1, 0))
+def _signed(value: Expr) -> Expr:
+    """An integer of any type as an index."""
+    if value.dtype in dtypes.INDEX_TYPES:
+        return value
+    return ops.cast(value, "int32" if dtypes.size(value.dtype) < 4 else "int64")
+
+
+def _iterations(extent: Expr, step: Expr) -> Expr:
+    """As in Python's `range`. The count of an empty loop may be negative."""
+    upwards = (extent - 1) // step + 1 if step.hi > 0 else like(0, extent)
+    downwards = (extent + 1) // step + 1 if step.lo < 0 else like(0, extent)
+    if step.is_const:
+        return upwards if step.value > 0 else downwards
+    otherwise = ops.select(ops.lt(step, 0), downwards, like(0, extent))
+    return ops.select(ops.lt(like(0, step), step), upwards, otherwise)
 
 
 def _renamed(expr: Expr, names: dict[Expr, Expr]) -> Expr:

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from memhammer.ir import ops
 from memhammer.ir.expr import Buffer, Expr, const, terms, total
+
+_Path = tuple[Expr, ...]  # the conditions on the way to a part of an expression
+_MOST_PATHS = 8
 
 
 def walk(*roots: Expr) -> Iterator[Expr]:
@@ -24,6 +28,50 @@ def walk(*roots: Expr) -> Iterator[Expr]:
 
 def loads(*roots: Expr) -> list[Expr]:
     return [expr for expr in walk(*(root for root in roots if root.buffers)) if expr.op == "load"]
+
+
+def is_inside(load: Expr) -> bool:
+    """Whether the indices' ranges alone keep a load within its buffer."""
+    pairs = zip(load.args, load.value.shape, strict=True)
+    return all(index.lo >= 0 and index.hi < size.lo for index, size in pairs)
+
+
+def guarded_loads(guard: Expr, exprs: Iterable[Expr]) -> dict[Expr, Expr]:
+    """Each load with the condition under which it is made, inner loads first.
+
+    `exprs` are evaluated where `guard` holds. Selects, "and" and "or" are lazy.
+    """
+    roots = [(guard, ()), *((expr, ops.conjuncts(guard)) for expr in exprs)]
+    paths: dict[Expr, list[_Path]] = {}
+    for root, path in reversed(roots):
+        paths.setdefault(root, []).append(path)
+    order = [part for part in walk(*(root for root, _ in roots if root.buffers)) if part.buffers]
+    for part in reversed(order):
+        paths[part] = _merged(paths[part][::-1])
+        for position, arg in reversed(list(enumerate(part.args))):
+            if arg.buffers:
+                further = _reached(part, position)
+                paths.setdefault(arg, []).extend(path + further for path in paths[part][::-1])
+    return {e: ops.any_of(map(ops.all_of, paths[e])) for e in order if e.op == "load"}
+
+
+def _reached(expr: Expr, position: int) -> _Path:
+    """What holds wherever a lazy operation evaluates its argument at this position."""
+    if expr.op == "select" and position:
+        return ops.conjuncts(expr.args[0] if position == 1 else ops.negate(expr.args[0]))
+    if expr.op in ("and", "or"):
+        earlier = expr.args[:position]
+        return ops.conjuncts(ops.all_of(earlier if expr.op == "and" else map(ops.negate, earlier)))
+    return ()
+
+
+def _merged(paths: list[_Path]) -> list[_Path]:
+    """Without the paths that others include. Many become one, or selects would multiply them."""
+    if len(paths) == 1:
+        return paths
+    needed = [p for i, p in enumerate(paths) if not any(set(q) <= set(p) for q in paths[:i])]
+    needed = [p for p in needed if not any(set(q) < set(p) for q in needed)]
+    return needed if len(needed) <= _MOST_PATHS else [(ops.any_of(map(ops.all_of, needed)),)]
 
 
 def transform(
@@ -85,7 +133,7 @@ def join_digits(expr: Expr, deep: bool = True) -> Expr:
         starts = {(source, low): (size, atom) for (source, low, size), atom in digits}
         for (source, low, size), atom in digits:
             more, upper = starts.get((source, low * size), (0, None))
-            if size and upper and parts[upper] == parts[atom] * size:
+            if size and upper and parts[upper] == parts[atom] * size and size * more < 1 << 31:
                 joined = source // low % (size * more) if more else source // low
                 rest = [(x, c) for x, c in parts.items() if x not in (atom, upper)]
                 return join(total([*rest, (joined, parts[atom])], part.dtype, constant))
@@ -98,6 +146,7 @@ def extreme(expr: Expr, variables: Iterable[Expr], greatest: bool) -> Expr | Non
     """A bound on an index over all values of `variables`, in terms of its other variables."""
     varying = frozenset(variables)
 
+    @functools.cache
     def bound(part: Expr, upper: bool) -> Expr | None:
         if part.vars.isdisjoint(varying):
             return part

@@ -8,8 +8,8 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from memhammer.errors import CompileError
-from memhammer.ir.expr import Buffer, Expr
+from memhammer.errors import CompileError, CompileWarning
+from memhammer.ir.expr import Buffer, Expr, var_like
 from memhammer.ir.ops import load
 from memhammer.ir.rewrite import loads, replace_loads, substitute
 
@@ -27,12 +27,19 @@ class Site:
     vector_bytes: int = 16
     local_stage: bool = False
     keep_subnormals: bool = False
+    reduces_threads: bool = False  # the block has a reduction axis that is bound to threads
 
     def error(self, cause: str, fix: str, buffer: Buffer | None = None) -> CompileError:
-        text = linecache.getline(self.file, self.line).strip()
-        source = f"  {self.file}:{self.line}: {text}" if text else ""
         name = buffer.name if buffer else None
-        return CompileError(cause, fix, block=self.block, buffer=name, source=source)
+        return CompileError(cause, fix, block=self.block, buffer=name, source=self._source())
+
+    def warning(self, cause: str, fix: str, buffer: Buffer | None = None) -> CompileWarning:
+        name = buffer.name if buffer else None
+        return CompileWarning(cause, fix, block=self.block, buffer=name, source=self._source())
+
+    def _source(self) -> str:
+        text = linecache.getline(self.file, self.line).strip()
+        return f"  {self.file}:{self.line}: {text}" if text else ""
 
 
 @dataclass(frozen=True, eq=False)
@@ -204,6 +211,21 @@ def moved(stmt: Stmt, old: Buffer, new: Buffer, index: IndexMap) -> Stmt:
 
 def reindexed(body: Iterable[Stmt], old: Buffer, new: Buffer, index: IndexMap) -> Body:
     return rewrite(body, lambda stmt: [moved(stmt, old, new, index)])
+
+
+def copied(body: Body, values: dict[Expr, Expr]) -> Body:
+    """The body with `values` put in, and with variables and buffers of its own."""
+    parts = []
+    for original in body:
+        stmt = with_exprs(original, lambda expr: substitute(expr, values))
+        if isinstance(stmt, For | Let):
+            values[stmt.var] = var_like(stmt.var.value, stmt.var)
+            stmt = dataclasses.replace(stmt, var=values[stmt.var])
+        parts.append(with_bodies(stmt, lambda inner: copied(inner, values)))
+    result = tuple(parts)
+    for buffer in [stmt.buffer for stmt in body if isinstance(stmt, Alloc)]:
+        result = reindexed(result, buffer, dataclasses.replace(buffer), lambda indices: indices)
+    return result
 
 
 def buffers_read(*stmts: Stmt) -> set[Buffer]:

@@ -6,7 +6,7 @@ import json
 from typing import Any
 
 from memhammer.errors import CompileError
-from memhammer.ir import intrinsics, ops
+from memhammer.ir import dtypes, intrinsics, ops
 from memhammer.ir.expr import Buffer, Expr, const, var
 from memhammer.ir.lowered import ARCH, SIGNATURE, symbols_of
 from memhammer.ir.stmt import Alloc, Body, Effect, For, Function, Let
@@ -65,7 +65,13 @@ def _formula(expr: Expr) -> Any:
             ["mul", c, _formula(atom)] for atom, c in zip(expr.args, expr.value[0], strict=True)
         )
         return ["add", expr.value[1], *products]
-    return _formula(expr.args[0]) if expr.op == "cast" else [expr.op, *map(_formula, expr.args)]
+    if expr.op != "cast":
+        return [expr.op, *map(_formula, expr.args)]
+    (value,), (least, greatest) = expr.args, dtypes.limits(expr.dtype)
+    # A grid too large for an int32 is refused at launch, so only other types need to wrap.
+    if expr.dtype in dtypes.INDEX_TYPES or (least <= value.lo and value.hi <= greatest):
+        return _formula(value)
+    return ["add", least, ["floormod", ["add", -least, _formula(value)], greatest - least + 1]]
 
 
 def _signature(plan: Plan, context: Context) -> dict[str, Any]:

@@ -34,6 +34,6 @@ def copy_in_lane_order(
         if present is ops.FALSE:
             memory, offset, step = context.flat[read.buffer], const(0), const(0)
         target = ops.address(flat, place + slot_offset(tile, evaluator.bindings))
-        args = (target, ops.address(memory, offset - step), ops.cast(step, "int32"), present)
+        args = (target, ops.address(memory, offset - step), ops.as_index(step), present)
         call = Effect(ops.call(intrinsics.COPY_IN_ORDER, "void", *args))
         context.emitter.emit(call if guard is ops.TRUE else If(guard, body=(call,)))

@@ -7,19 +7,31 @@ from collections import ChainMap, Counter
 from collections.abc import Iterator
 
 from memhammer.ir import intrinsics
-from memhammer.ir.expr import Expr, from_terms, node, terms, var
-from memhammer.ir.rewrite import join_digits
-from memhammer.ir.stmt import Alloc, Body, Let, Stmt, While, statements, with_bodies, with_exprs
+from memhammer.ir.expr import Expr, fits, from_terms, node, terms, var
+from memhammer.ir.rewrite import join_digits, walk
+from memhammer.ir.stmt import (
+    Alloc,
+    Body,
+    Let,
+    Stmt,
+    Store,
+    While,
+    statements,
+    with_bodies,
+    with_exprs,
+)
 
 
 def _is_pure(expr: Expr) -> bool:
     return not expr.buffers and (expr.op != "call" or expr.value in intrinsics.MATH)
 
 
-def _parts(expr: Expr) -> tuple[Expr, ...]:
+def _parts(expr: Expr, is_offset: bool) -> tuple[Expr, ...]:
     """A sum's varying part is one value, so that the constant can become an immediate offset."""
     if expr.op == "sum" and expr.value[1]:
-        return (from_terms(terms(expr)[0], 0, expr.dtype),)
+        # An offset into a buffer is far from its type's limits.
+        apart = is_offset or fits(terms(expr)[0], 0, expr)
+        return (from_terms(terms(expr)[0], 0, expr.dtype),) if apart else expr.args
     if expr.op == "sum" and (joined := join_digits(expr, deep=False)) is not expr:
         return (joined,)
     return expr.args
@@ -29,11 +41,13 @@ def name_common_values(body: Body) -> Body:
     uses: Counter[Expr] = Counter()
     parts: dict[Expr, tuple[Expr, ...]] = {}
     stack = [expr for stmt in statements(body) for expr in stmt.exprs()]
+    offsets = {e.args[0] for e in walk(*stack) if e.op in ("load", "address")}
+    offsets |= {stmt.indices[0] for stmt in statements(body) if isinstance(stmt, Store)}
     while stack:
         expr = stack.pop()
         uses[expr] += 1
         if uses[expr] == 1:
-            parts[expr] = _parts(expr)
+            parts[expr] = _parts(expr, expr in offsets)
             stack += parts[expr]
 
     def block(stmts: Body, outer: ChainMap[Expr, Expr]) -> Iterator[Stmt]:

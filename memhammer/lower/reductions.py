@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from memhammer.frontend import Nest
-from memhammer.frontend.normalize import identity
+from memhammer.frontend.reductions import identity
 from memhammer.ir import intrinsics, ops
 from memhammer.ir.expr import Expr
 from memhammer.layout import LaneLayout

@@ -60,14 +60,14 @@ def make_plan(kernel: Kernel, arch: Arch) -> Plan:
     body = pipelines.build(body)
     depths = {work: nests[nest] for nest, work in works.items()}
     tiles, lds_bytes = _shared_tiles(body, inner, depths, pipelines)
-    body = Barriers(body, tiles, conversions.scratch, threads.per_thread).place(body)
+    body = Barriers(body, tiles, conversions.scratch, kernel).place(body)
     if grouped:
         body = rewrite(body, lambda stmt: hints.published(stmt, grouped, pipelines))
         body = groups.place_waits(body, groups.all_fit_at_once(grouped, threads))
     if arch.product_priority:
         body = rewrite(body, hints.with_priorities)
     notes = tuple(dict.fromkeys([*kernel.notes, *conversions.notes, *pipelines.notes]))
-    return Plan(kernel, arch, threads, body, registers, tiles, lds_bytes, notes)
+    return Plan(kernel, arch, threads, body, registers, tiles, lds_bytes, notes, kernel.warnings)
 
 
 def _shared_tiles(

@@ -3,14 +3,27 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass
 
-from memhammer.frontend import Phase, Team
-from memhammer.frontend.dependence import keeps_apart
+from memhammer.frontend import Kernel, Nest, Phase, Team
+from memhammer.frontend.analysis import Region, may_meet
 from memhammer.ir import intrinsics, ops
 from memhammer.ir.expr import Buffer, Expr
-from memhammer.ir.stmt import Body, Control, For, If, Jump, Let, Stmt, While, statements
+from memhammer.ir.stmt import (
+    Body,
+    Control,
+    Effect,
+    For,
+    If,
+    Jump,
+    Let,
+    Stmt,
+    While,
+    rewrite,
+    statements,
+)
 from memhammer.plan.effects import effects
 from memhammer.plan.lds import tile_bytes
 from memhammer.plan.steps import Ahead, SharedTile, Sync, Work
@@ -41,17 +54,29 @@ class _Scope:
 
 class Barriers:
     def __init__(
-        self, body: Body, tiles: Mapping[Buffer, SharedTile], scratch: Set[Buffer], per_thread: bool
+        self, body: Body, tiles: Mapping[Buffer, SharedTile], scratch: Set[Buffer], kernel: Kernel
     ) -> None:
-        self.tiles, self.scratch, self.per_thread = tiles, frozenset(scratch), per_thread
+        self.tiles, self.scratch = tiles, frozenset(scratch)
+        self.per_thread, self.lockstep = kernel.per_thread, kernel.lockstep
         everything = list(statements(body))
         self.written = {buffer for buffer, writes in effects(*everything) if writes}
-        self.names = {stmt.var for stmt in everything if isinstance(stmt, Let)}
+        self.names = frozenset(stmt.var for stmt in everything if isinstance(stmt, Let))
         self.at_jumps: _State = frozenset()
         self.added = 0
         self.complete: dict[tuple[Control, _State, _Scope], tuple[_State, _State]] = {}
 
     def place(self, body: Body) -> Body:
+        """The program's own barriers order global memory too, where it passes data through that."""
+        read = {buffer for buffer, writes in effects(*statements(body)) if not writes}
+        passes = any(buffer.scope == "global" for buffer in read & self.written)
+
+        def explicit(stmt: Stmt) -> list[Stmt]:
+            if not isinstance(stmt, Effect):
+                return [stmt]
+            whole = passes and stmt.value.value == intrinsics.BARRIER
+            return [Sync(intrinsics.GLOBAL_BARRIER if whole else stmt.value.value, site=stmt.site)]
+
+        body = rewrite(body, explicit) if self.lockstep else body
         return self._block(body, frozenset(), _Scope(self.scratch))[0]
 
     def _touches(self, stmt: Stmt, scope: _Scope) -> _State:
@@ -76,8 +101,9 @@ class Barriers:
             return False
         if nest.team is Team.EACH and nest.buffer not in scope.owned:
             return False  # several waves write each element
-        moving = [index for index in scope.loops if index and index in target.vars]
-        return all(keeps_apart(index, [nest], nest.buffer) for index in moving)
+        counters = tuple(index for index in scope.loops if index)
+        moves = not target.vars.isdisjoint(counters) or not nest.guard.vars.isdisjoint(counters)
+        return not moves or _keeps_its_points(nest, counters, self.names)
 
     def _overlap(self, a: Buffer, b: Buffer) -> bool:
         if a is b or a not in self.tiles or b not in self.tiles:
@@ -121,6 +147,8 @@ class Barriers:
             if name is None and isinstance(stmt, Control):
                 if not isinstance(stmt, Phase) or any(map(_leaves, statements([stmt]))):
                     stmt, name, buffer = self._solved(stmt, state, scope)
+            if self.lockstep and scope.divergent and name in _STRENGTH[2:]:
+                name = None  # as on a GPU, threads on different paths order themselves
             self._check_all_arrive(stmt, name, buffer, scope)
             if name:
                 result.append(Sync(name, site=stmt.site))
@@ -211,6 +239,14 @@ class Barriers:
                 "make the condition the same for all waves, and guard single stores instead",
                 buffer,
             )
+
+
+@functools.lru_cache(maxsize=256)
+def _keeps_its_points(nest: Nest, counters: tuple[Expr, ...], names: frozenset[Expr]) -> bool:
+    """Whether, in all iterations of these loops, an element comes from one point of the nest."""
+    plain = (p for p in ops.conjuncts(nest.guard) if not p.buffers and p.vars.isdisjoint(names))
+    every = Nest(nest.buffer, nest.indices, nest.target, counters + nest.axes, ops.all_of(plain))
+    return not may_meet(Region((every,), [nest.buffer]), nest.buffer, nest.axes)
 
 
 def _leaves(stmt: Stmt) -> bool:

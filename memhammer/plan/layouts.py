@@ -26,7 +26,7 @@ def axis_bits(access: Expr, axes: Sequence[Expr]) -> dict[Bit, Bit]:
     """For each coordinate bit of a tile, the bit of an axis that drives it in this access."""
     found: dict[Bit, Bit] = {}
     for dim, index in enumerate(access.args):
-        for atom, step in terms(ops.cast(index, "int32"))[0].items():
+        for atom, step in terms(ops.as_index(index))[0].items():
             if atom in axes and step > 0 and step & (step - 1) == 0:
                 for bit in range(atom.hi.bit_length()):
                     if (axes.index(atom), bit) not in found.values():

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from memhammer.arch import Arch, CollectiveLoad, MatrixInstruction
+from memhammer.errors import CompileWarning
 from memhammer.frontend import Kernel, Nest
 from memhammer.ir import dtypes, ops
 from memhammer.ir.expr import Buffer, Expr, const
@@ -166,3 +167,4 @@ class Plan:
     shared: Mapping[Buffer, SharedTile]
     lds_bytes: int
     notes: tuple[str, ...]  # conversions and other costs that the author may want to know of
+    warnings: tuple[CompileWarning, ...]

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import graphlib
 from collections.abc import Mapping, Sequence
 
 from memhammer.arch import CollectiveLoad
 from memhammer.frontend import Nest
 from memhammer.ir import dtypes, ops, sample
 from memhammer.ir.expr import Buffer, Expr, const, remembered, total, var
-from memhammer.ir.rewrite import loads, substitute
+from memhammer.ir.rewrite import guarded_loads, is_inside, loads, substitute
 from memhammer.layout import LaneLayout
 from memhammer.plan.steps import Access, AxisBit, Collective
 from memhammer.plan.threads import Batch, ThreadMap, Threads
@@ -24,7 +25,7 @@ def global_offset(buffer: Buffer, indices: Sequence[Expr]) -> Expr:
     """In elements; int64 unless the whole buffer is known to be smaller than 2 GiB."""
     strides, dtype = _global_strides(buffer)
     pairs = zip(indices, strides, strict=True)
-    return total([(ops.cast(i, dtype) * stride, 1) for i, stride in pairs], dtype)
+    return total([(ops.as_index(i, dtype) * stride, 1) for i, stride in pairs], dtype)
 
 
 @remembered
@@ -73,38 +74,30 @@ def fastest_axis(element: Expr, axes: Sequence[Expr], inner: InnerDims) -> Expr 
 
 def guarded_reads(nest: Nest) -> dict[Expr, Expr]:
     """Each load of memory with the condition under which the nest makes it, inner loads first."""
-    paths: dict[Expr, list[tuple[Expr, ...]]] = {}
-    seen = set()
-
-    def visit(expr: Expr, path: tuple[Expr, ...]) -> None:
-        if not expr.buffers or (expr, path) in seen:
-            return
-        seen.add((expr, path))
-        for position, arg in enumerate(expr.args):
-            visit(arg, path + _reached(expr, position))
-        if expr.op == "load" and not expr.value.in_registers:
-            paths.setdefault(expr, []).append(path)
-
-    visit(nest.guard, ())
-    for expr in (*nest.indices, nest.value):
-        visit(expr, ops.conjuncts(nest.guard))
-    return {element: _either(found) for element, found in paths.items()}
+    found = guarded_loads(nest.guard, (*nest.indices, nest.value))
+    guards = {load: guard for load, guard in found.items() if not load.value.in_registers}
+    while cycle := _guarding_each_other(guards):
+        free = next((load for load in cycle if is_inside(load)), None)
+        if free is None:
+            raise nest.site.error(
+                f"the reads {' and '.join(map(str, dict.fromkeys(cycle)))} each guard the other",
+                "read one of them into a scalar first",
+                cycle[0].value,
+            )
+        guards[free] = ops.TRUE
+    return guards
 
 
-def _reached(expr: Expr, position: int) -> tuple[Expr, ...]:
-    """What holds wherever a lazy operation evaluates its argument at this position."""
-    if expr.op == "select" and position:
-        return ops.conjuncts(expr.args[0] if position == 1 else ops.negate(expr.args[0]))
-    if expr.op in ("and", "or"):
-        earlier = expr.args[:position]
-        return ops.conjuncts(ops.all_of(earlier if expr.op == "and" else map(ops.negate, earlier)))
-    return ()
-
-
-def _either(paths: list[tuple[Expr, ...]]) -> Expr:
-    needed = [p for i, p in enumerate(paths) if not any(set(q) <= set(p) for q in paths[:i])]
-    needed = [p for p in needed if not any(set(q) < set(p) for q in needed)]
-    return ops.any_of(map(ops.all_of, needed))
+def _guarding_each_other(guards: Mapping[Expr, Expr]) -> list[Expr]:
+    """Loads of which none can be made first, as in `(x and y) if c else (y and x)`."""
+    if not any(guard.buffers for guard in guards.values()):
+        return []
+    needs = {load: loads(guard, *load.args) for load, guard in guards.items()}
+    try:
+        graphlib.TopologicalSorter(needs).prepare()
+    except graphlib.CycleError as error:
+        return [load for load in error.args[1] if guards.get(load, ops.TRUE) is not ops.TRUE]
+    return []
 
 
 def provable_width(
