@@ -1,73 +1,54 @@
-"""Random tile programs against their serial reading.
+"""A slice of the generated programs against their serial reading. campaign.py runs any range."""
 
-For a longer run, set MEMHAMMER_PROGRAMS (on the simulator) and MEMHAMMER_EMULATED_PROGRAMS.
-"""
-
-import os
+import re
 
 import numpy as np
 import pytest
-from hypothesis import Phase, given, note, seed, settings
-from hypothesis import strategies as st
 
-import memhammer as mh
 from memhammer.arch import AMD_FAMILIES
-from memhammer.compiler import start_build
-from memhammer.runtime.program import Program
-from tests.generated.programs import generate
+from tests.generated.programs import KINDS, generate, kind_of
+from tests.generated.trial import ARCHITECTURES, judge
 from tests.support import emulator, in_order
 
-ARCHITECTURES = (*AMD_FAMILIES, "sm_80", "sm_90a")
-BATCH = 10
+SEEDS = range(480)
+BATCH = 40
 
 
-def batches(variable, default):
-    return pytest.mark.parametrize("batch", range(int(os.environ.get(variable, default)) // BATCH))
+def failures(seeds, archs, launcher=None):
+    for seed in seeds:
+        program, arch = generate(seed), archs[seed % len(archs)]
+        outcome = judge(program, arch, launcher)
+        if outcome.verdict not in ("right", "warned", *["refused"] * program.may_refuse):
+            yield f"campaign --shrink --seeds {seed} --arch {arch}: {outcome}"
 
 
-def for_each_program(batch, check):
-    """A seed is the whole choice, so there is nothing to shrink."""
-
-    @seed(batch)
-    @settings(max_examples=BATCH, phases=[Phase.generate], derandomize=False)
-    @given(st.integers(0, 1 << 32))
-    def run(choice):
-        program = generate(batch << 33 | choice)
-        note(f"generate({batch << 33 | choice}):\n{program.text}")
-        check(program)
-
-    run()
+def test_the_slice_holds_every_kind():
+    assert set(map(kind_of, SEEDS)) == set(KINDS)
 
 
-def assert_serial_reading(program, results):
-    for name, got, want in zip(program.arguments, results, program.in_order(), strict=True):
-        np.testing.assert_array_equal(got, want, err_msg=name)
+@pytest.mark.parametrize("first", SEEDS[::BATCH])
+def test_on_the_simulator(first):
+    assert list(failures(SEEDS[first : first + BATCH], ARCHITECTURES)) == []
 
 
-def launched(program, arch, launcher=None):
-    args = program.args()
-    with mh.simulate(arch, launcher):
-        Program(start_build(program.func(), arch))(*args)
-    return args
-
-
-@batches("MEMHAMMER_PROGRAMS", 80)
-def test_on_the_simulator(batch):
-    arch = ARCHITECTURES[batch % len(ARCHITECTURES)]
-    for_each_program(batch, lambda p: assert_serial_reading(p, launched(p, arch)))
-
-
-@batches("MEMHAMMER_EMULATED_PROGRAMS", 10)
-def test_as_machine_code(batch):
-    arch, launcher = AMD_FAMILIES[-1 - batch % len(AMD_FAMILIES)], emulator()
-    for_each_program(1000 + batch, lambda p: assert_serial_reading(p, launched(p, arch, launcher)))
+def test_as_machine_code():
+    assert list(failures(range(1000, 1006), AMD_FAMILIES, emulator())) == []
 
 
 def test_the_serial_reading_is_what_tvm_computes():
-    def check(program):
-        args = program.args()
-        plain = "bfloat16" not in program.text and "strides" not in program.text
-        if plain:
-            assert_serial_reading(program, in_order(program.func(), *args))
-
-    for_each_program(2000, check)
+    """On programs that TVM's own build takes: it mishandles NaN, steps and bfloat16."""
+    programs = (generate(seed) for seed in range(2000, 2040))
+    plain = [
+        program
+        for program in programs
+        if program.kind in ("tiles", "integers", "neighbours", "colliding")
+        and not program.pitches
+        and "bfloat16" not in program.text
+        and not re.search(r"range\(.*,", program.text)
+        and all(np.isfinite(value).all() for value in program.arguments.values())
+    ]
+    assert len(plain) >= 8
+    for program in plain:
+        results = in_order(program.func(), *program.arguments.values())
+        for name, got in zip(program.arguments, results, strict=True):
+            np.testing.assert_array_equal(got, program.expected.get(name, got), program.text)

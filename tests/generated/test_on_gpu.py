@@ -1,36 +1,35 @@
-"""The random programs on real hardware, where waves do run side by side."""
+"""The generated programs on real hardware, where waves do run side by side."""
 
-import ml_dtypes
 import numpy as np
 import pytest
 import torch
 
 import memhammer as mh
-from memhammer.runtime import tensors
-from tests.generated.test_generated import assert_serial_reading, batches, for_each_program
+from tests.generated.programs import generate
+
+BATCH = 10
 
 
-def on_gpu(array):
-    kind, _ = tensors.describe(array, "array")
-    flat = tensors.flat_view(array, kind)
-    memory = torch.from_numpy(flat.view(np.uint8).copy()).cuda().view(getattr(torch, kind.dtype))
-    return memory.as_strided(kind.shape, kind.strides)
-
-
-def on_cpu(tensor):
-    name = str(tensor.dtype).removeprefix("torch.")
-    raw = tensor.cpu().contiguous().flatten().view(torch.uint8).numpy()
-    return raw.view(getattr(ml_dtypes, name, name)).reshape(tensor.shape)
+def run_on(device, program):
+    """Returns the guarded arguments, as the program left them."""
+    guarded = program.guarded()
+    raw = {n: torch.tensor(g.memory.view(np.uint8), device=device) for n, g in guarded.items()}
+    tensors = {
+        name: g.view_of(raw[name].view(getattr(torch, g.memory.dtype.name)))
+        for name, g in guarded.items()
+    }
+    arch = mh.current_arch(next(iter(raw.values())))
+    mh.compile(program.func(), arch)(*(program.arguments | tensors).values())
+    for name, g in guarded.items():
+        g.memory.view(np.uint8)[:] = raw[name].cpu().numpy()
+    return guarded
 
 
 @pytest.mark.gpu
-@batches("MEMHAMMER_PROGRAMS", 80)
-def test_on_the_gpu(batch):
-    def check(program):
-        args = [on_gpu(a) if isinstance(a, np.ndarray) else a for a in program.args()]
-        first = next(arg for arg in args if isinstance(arg, torch.Tensor))
-        mh.compile(program.func(), mh.current_arch(first))(*args)
-        results = [on_cpu(a) if isinstance(a, torch.Tensor) else a for a in args]
-        assert_serial_reading(program, results)
-
-    for_each_program(3000 + batch, check)
+@pytest.mark.filterwarnings("ignore::memhammer.CompileWarning")
+@pytest.mark.parametrize("first", range(3000, 3200, BATCH))
+def test_on_the_gpu(first):
+    for seed in range(first, first + BATCH):
+        program = generate(seed)
+        if not program.may_refuse:
+            assert program.difference(run_on("cuda", program)) == "", f"seed {seed}"

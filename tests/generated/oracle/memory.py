@@ -1,0 +1,92 @@
+"""Buffers that check, at each access, what docs/language.md says a program promises."""
+
+import math
+
+from tests.generated.oracle.arithmetic import Undefined
+
+_SEVERAL = object()
+_MOST_WHILE_STEPS = 20_000
+
+
+class Position:
+    """Where the serial reading stands."""
+
+    def __init__(self):
+        self.group = self.unit = None
+        self.touched = {}  # in this run of a threadIdx loop: cell -> manner of access -> unit
+        self.scattered = set()  # in this run of an auto_copy block
+        self.while_steps = 0
+
+    def count_step(self):
+        self.while_steps += 1
+        if self.while_steps > _MOST_WHILE_STEPS:
+            raise Undefined("endless: a while loop")
+
+
+def _same(a, b):
+    return a == b or (a != a and b != b)
+
+
+class Tile:
+    def __init__(self, name, shape, position):
+        self.name, self.shape, self.position = name, shape, position
+        self.cells = [None] * math.prod(shape)
+
+    def cell(self, *indices):
+        flat = 0
+        for index, size in zip(indices, self.shape, strict=True):
+            if not 0 <= index < size:
+                raise Undefined(f"out of bounds: {self.name}{list(indices)}")
+            flat = flat * size + index
+        return flat
+
+    def read(self, cell):
+        if (value := self.cells[cell]) is None:
+            raise Undefined(f"unwritten: element {cell} of {self.name}")
+        return value
+
+    def write(self, cell, value):
+        self.cells[cell] = value
+
+    def scattered(self, cell):
+        if (self, cell) in self.position.scattered:
+            raise Undefined(f"repeated scatter: element {cell} of {self.name}")
+        self.position.scattered.add((self, cell))
+        return cell
+
+    def touched(self, cell, writes, steered, per_unit):
+        """Waves may meet, but not because of a table, a run-time stride or a run-time bound.
+
+        Where neither index depends on the wave, they meet whatever those hold.
+        """
+        unit, earlier = self.position.unit, self.position.touched.setdefault((self, cell), {})
+        for (wrote, was_steered, was_per_unit), other in earlier.items():
+            if other != unit and (writes or wrote):
+                if (steered or was_steered) and (per_unit or was_per_unit):
+                    raise Undefined(f"run-time values let waves meet: in {self.name}")
+        manner = writes, steered, per_unit
+        earlier[manner] = unit if earlier.get(manner, unit) == unit else _SEVERAL
+        return cell
+
+
+class Argument(Tile):
+    def __init__(self, name, array, position):
+        super().__init__(name, array.shape, position)
+        self.cells = (array if array.dtype.kind in "iub" else array.astype(float)).ravel().tolist()
+        self.readers, self.writers, self.rewritten = {}, {}, set()
+
+    def read(self, cell):
+        group = self.position.group
+        if self.writers.get(cell, group) != group:
+            raise Undefined(f"workgroups pass data: in {self.name}")
+        self.readers[cell] = group if self.readers.get(cell, group) == group else _SEVERAL
+        return self.cells[cell]
+
+    def write(self, cell, value):
+        group = self.position.group
+        if cell in self.writers and not _same(value, self.cells[cell]):
+            self.rewritten.add(cell)
+        alone = self.writers.get(cell, group) == group
+        if self.readers.get(cell, group) != group or (not alone and cell in self.rewritten):
+            raise Undefined(f"workgroups pass data: in {self.name}")
+        self.cells[cell], self.writers[cell] = value, group if alone else _SEVERAL
