@@ -44,8 +44,8 @@ def generate(seed):
         program = w.program(kind)
         program = program.with_body(program.body)
         with contextlib.suppress(Undefined):
-            if any(
-                a.tobytes() != program.arguments[n].tobytes() for n, a in program.expected.items()
-            ):
+            results = program.expected.items()
+            idle = all(a.tobytes() == program.arguments[name].tobytes() for name, a in results)
+            if results and (not idle or w.chance(0.4)):  # to change nothing is a result too
                 return program
-    raise RuntimeError(f"no draw of '{kind}' both keeps its promises and changes an argument")
+    raise RuntimeError(f"no draw of '{kind}' keeps its promises")

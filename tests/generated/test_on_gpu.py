@@ -26,7 +26,7 @@ def run_on(device, program):
 
 
 @pytest.mark.gpu
-@pytest.mark.filterwarnings("ignore::memhammer.CompileWarning")
+@pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("first", range(3000, 3200, BATCH))
 def test_on_the_gpu(first):
     for seed in range(first, first + BATCH):

@@ -38,7 +38,7 @@ class Writer:
         self.lines, self.depth, self.numbers = [], 0, itertools.count()
         self.arguments, self.declarations, self.pitches = {}, {}, {}
         self.symbols, self.assumptions = {}, []
-        self.non_finite = 0  # the share of infinities and NaNs among new floats
+        self.non_finite = 0  # the share of infinities and NaNs among new floats; 1 is all NaN
         self.may_refuse = False  # set by what writes a program that the language need not accept
 
     def chance(self, probability):
@@ -84,6 +84,7 @@ class Writer:
         values = self.data.integers(0 if dtype.startswith("u") else -largest, largest + 1, shape)
         if self.non_finite and is_float(dtype):
             odd = self.pick([np.nan], [np.inf], [-np.inf], [np.nan, np.inf, -np.inf])
+            odd = [np.nan] if self.non_finite == 1 else odd
             chosen = self.data.random(shape) < self.non_finite
             values = np.where(chosen, self.data.choice(odd, shape), values)
         return values.astype(numpy_type(dtype))

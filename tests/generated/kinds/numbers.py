@@ -72,7 +72,8 @@ class _Expressions:
             case "scale":
                 return f"({inner()} * {self.literal(dtype, -1, 3, 16, 1000, most // 64)})"
             case "add":
-                return f"({inner()} {w.pick('+', '-')} {self.literal(dtype, 1, 100, most - 70, least + 70)})"
+                term = self.literal(dtype, 1, 100, most - 70, least + 70)
+                return f"({inner()} {w.pick('+', '-')} {term})"
             case "pair":
                 forms = (
                     *(f"({{}} {op} {{}})" for op in "+-*&|^"),
@@ -137,7 +138,7 @@ def integers(w):
 
 def long_product(w):
     """Multiplying it out would take exponential time."""
-    dtype, count = w.pick("int32", "uint32", "int64"), w.pick(3, 6, 10)
+    dtype, count = w.pick("int32", "uint32", "int64"), w.pick(4, 9, 11)
 
     def product(e):
         return " * ".join(

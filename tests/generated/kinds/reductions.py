@@ -16,7 +16,7 @@ def _reduced(w, dtype, total, term):
 def ragged(w):
     """The totals end where the guard does, so a row with no term has no total either."""
     dtype = w.pick("float32", "float32", "float64", "int32", "int8", "uint32", "int64")
-    w.non_finite = w.pick(0, 0, 0.1, 1)
+    w.non_finite = w.pick(0, 0.1, 1)
     with kernel(w) as k, k.units() as unit:
         rows, length = w.pick(1, 3, 8), k.length()
         count = w.pick(rows * length, w.rng.randint(1, rows * length))

@@ -91,7 +91,8 @@ def handed_on(w):
         with k.units() as unit:
             with k.loop(length) as i:
                 first = k.guard(unit, i) if is_set else f"{unit} == 0"
-                with w.under(f"if {w.pick(first, f'{first} or {k.guard(unit, i)}')}"):
+                later = w.pick(k.guard(unit, i), f"{terms(unit, i)} > T.{dtype}(0)")
+                with w.under(f"if {first}" + f" or {later}" * w.chance(0.6)):
                     k.assign(state(i), terms(unit, i))
             if w.chance(0.5):
                 with k.loop(length) as i, k.when(0.3, unit, i):
