@@ -3,7 +3,6 @@
 import argparse
 import collections
 import contextlib
-import importlib
 import os
 import sys
 import tempfile
@@ -29,14 +28,11 @@ def _options(argv):
     add("--arch", nargs="+", help="the seed picks one of these (default: one of each family)")
     add("--kind", nargs="+", choices=KINDS, default=KINDS, help="skip the seeds of other kinds")
     add("--machine-code", action="store_true", help="run AMD code objects in the emulator")
-    add(
-        "--seconds", type=float, help="CPU time for a program (default: 10, or 120 as machine code)"
-    )
+    add("--seconds", type=float, help="CPU time for a program (default: more for machine code)")
     add("--show", action="store_true", help="print each program, and its outcome whatever it is")
     add("--shrink", action="store_true", help="print each refused or failing program, cut down")
     options = parser.parse_args(argv)
     options.arch = options.arch or (AMD_FAMILIES if options.machine_code else ARCHITECTURES)
-    options.seconds = options.seconds or (120 if options.machine_code else 10)
     if options.machine_code and "TINYGRAD_SRC" not in os.environ:
         parser.error("--machine-code needs TINYGRAD_SRC")
     return options
@@ -74,8 +70,6 @@ def _print_tally(tally):
 
 def main(argv=None):
     options, tally = _options(argv), collections.defaultdict(collections.Counter)
-    for module in ("memhammer.compiler", "memhammer.sim"):  # once, and not in each new child
-        importlib.import_module(module)
     worker = Worker(options.seconds, emulator() if options.machine_code else None)
     try:
         with contextlib.closing(worker):

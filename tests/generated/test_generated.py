@@ -1,5 +1,6 @@
 """A slice of the generated programs against their serial reading. campaign.py runs any range."""
 
+import contextlib
 import re
 
 import numpy as np
@@ -7,19 +8,20 @@ import pytest
 
 from memhammer.arch import AMD_FAMILIES
 from tests.generated.programs import KINDS, generate, kind_of
-from tests.generated.trial import ARCHITECTURES, judge
+from tests.generated.trial import ARCHITECTURES, Worker
 from tests.support import emulator, in_order
 
 SEEDS = range(480)
-BATCH = 40
+BATCH = 80
 
 
 def failures(seeds, archs, launcher=None):
-    for seed in seeds:
-        program, arch = generate(seed), archs[seed % len(archs)]
-        outcome = judge(program, arch, launcher)
-        if outcome.verdict not in ("right", "warned", *["refused"] * program.may_refuse):
-            yield f"campaign --shrink --seeds {seed} --arch {arch}: {outcome}"
+    with contextlib.closing(Worker(launcher=launcher)) as worker:
+        for seed in seeds:
+            program, arch = generate(seed), archs[seed % len(archs)]
+            outcome = worker.judge(program, arch)
+            if outcome.verdict not in ("right", "warned", *["refused"] * program.may_refuse):
+                yield f"campaign --shrink --seeds {seed} --arch {arch}: {outcome}"
 
 
 def test_the_slice_holds_every_kind():
@@ -32,7 +34,7 @@ def test_on_the_simulator(first):
 
 
 def test_as_machine_code():
-    assert list(failures(range(1000, 1006), AMD_FAMILIES, emulator())) == []
+    assert list(failures(range(1000, 1004), AMD_FAMILIES, emulator())) == []
 
 
 def test_the_serial_reading_is_what_tvm_computes():

@@ -1,5 +1,6 @@
 """Compile and run one program, and say how that went."""
 
+import importlib
 import multiprocessing
 import resource
 import signal
@@ -47,8 +48,11 @@ def judge(program, arch, launcher=None):
 class Worker:
     """Judges programs in a child process, which is replaced when it crashes or hangs."""
 
-    def __init__(self, seconds, launcher=None):
-        self.seconds, self.launcher, self.process = seconds, launcher, None
+    def __init__(self, seconds=None, launcher=None):
+        self.seconds = seconds or (120 if launcher else 10)  # of CPU time, for each program
+        self.launcher, self.process = launcher, None
+        for module in ("memhammer.compiler", "memhammer.sim"):  # once, and not in each new child
+            importlib.import_module(module)
 
     def judge(self, program, arch):
         if not self.process:
