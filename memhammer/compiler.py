@@ -28,7 +28,7 @@ from memhammer.runtime.signature import Signature
 from memhammer.specialize import CachedImage
 
 _T = TypeVar("_T")
-_RECURSION = 20_000  # expressions are walked recursively
+_RECURSION = 8_000  # expressions are walked recursively; much more would overflow the C stack
 
 
 @contextmanager
@@ -38,6 +38,9 @@ def compiling() -> Iterator[None]:
         sys.setrecursionlimit(max(limit, _RECURSION))
         try:
             yield
+        except RecursionError:
+            cause = "the program's expressions or statements are nested too deeply"
+            raise CompileError(cause, "write long chains as loops, or name their parts") from None
         finally:
             sys.setrecursionlimit(limit)
 
@@ -103,7 +106,7 @@ class Build:
 
     @property
     def warnings(self) -> tuple[CompileWarning, ...]:
-        return () if self.is_lowered else tuple(getattr(self.plan, "warnings", ()))
+        return () if self.is_lowered else self.plan.warnings
 
     @_Stage
     def lowered(self) -> tirx.PrimFunc:

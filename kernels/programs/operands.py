@@ -202,7 +202,9 @@ class Operands:
 
     @property
     def _unit(self) -> Expr:
-        return self._inputs["scale"] * T.float32(LOG2_E) if self.config.plain else T.float32(LOG2_E)
+        # A plain scale is positive. Saying so lets the compiler prove that `decay` is at most 1.
+        scale = T.fabs(self._inputs["scale"])
+        return scale * T.float32(LOG2_E) if self.config.plain else T.float32(LOG2_E)
 
     def raised(self, top: Expr, most: Expr) -> Expr:
         """The new maximum. It may lag a little, so that most steps rescale nothing."""

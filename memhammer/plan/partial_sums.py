@@ -7,6 +7,7 @@ from memhammer.ir import dtypes
 from memhammer.ir.expr import Buffer
 from memhammer.ir.stmt import Alloc, Body, For, Stmt, While, buffers_read, statements
 from memhammer.layout import LaneLayout
+from memhammer.plan.finite_factors import finite_factors
 from memhammer.plan.layouts import Layouts, project
 
 
@@ -17,7 +18,7 @@ def crossing_lanes(nest: Nest, layout: LaneLayout) -> int:
 
 
 def is_rescaling(nest: Nest) -> bool:
-    """`x *= factor`, which can be done to each part of a sum alone."""
+    """`x *= factor`."""
     value = nest.value
     others = [arg for arg in value.args if arg is not nest.target]
     scales = value.op == "mul" and len(others) == 1 and not nest.reduce
@@ -25,7 +26,10 @@ def is_rescaling(nest: Nest) -> bool:
 
 
 def find_partial_sums(body: Body, layouts: Layouts) -> dict[Buffer, int]:
-    """Tiles that a loop only adds to and rescales, with the lane bits that their sums cross."""
+    """Tiles that a loop only adds to and rescales, with the lane bits that their sums cross.
+
+    Each part of such a tile is rescaled alone, so no factor may be infinite.
+    """
     masks: dict[Buffer, set[int]] = {}
     for nest in statements(body):
         if isinstance(nest, Nest) and nest.reduce:
@@ -36,6 +40,10 @@ def find_partial_sums(body: Body, layouts: Layouts) -> dict[Buffer, int]:
             plain = adds and in_place and nest not in layouts.tilings
             masks.setdefault(nest.buffer, set()).add(crossing_lanes(nest, layout) if plain else 0)
     found = {tile: mask for tile, (mask, *others) in masks.items() if mask and not others}
+    rescalings = [s for s in statements(body) if isinstance(s, Nest) and is_rescaling(s)]
+    if any(nest.buffer in found for nest in rescalings):
+        for nest in set(rescalings) - finite_factors(body):
+            found.pop(nest.buffer, None)
     loops = [list(statements([s])) for s in statements(body) if isinstance(s, For | While)]
 
     def defers(tile: Buffer, loop: list[Stmt]) -> bool:

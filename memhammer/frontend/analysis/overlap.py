@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 
 from memhammer.frontend.analysis.accesses import Access, Region
 from memhammer.frontend.analysis.integer_sets import IntegerSet
-from memhammer.ir import ops
+from memhammer.ir import dtypes, ops
 from memhammer.ir.expr import Buffer, Expr, const, from_terms, terms, total, var
 from memhammer.ir.rewrite import substitute, walk
 
@@ -128,7 +128,8 @@ class _Equations:
         groups: dict[object, tuple[list[Expr], list[Expr]]] = {}
         for side, index in enumerate((a, b)):
             for atom in dict.fromkeys(f for x in terms(index)[0] for f in _factors(x)):
-                atom = atom.args[0] if atom.op == "cast" and atom.args[0].dtype == "int32" else atom
+                widens = atom.op == "cast" and not dtypes.is_float(atom.args[0].dtype)
+                atom = atom.args[0] if widens else atom
                 if not atom.vars.isdisjoint(self.moving) and (key := kind(atom)):
                     groups.setdefault(key, ([], []))[side].append(atom)
         for left, right in groups.values():
