@@ -11,7 +11,6 @@ from memhammer.frontend.analysis import Region, meetings, unset_read
 from memhammer.frontend.kernel import Kernel, Nest, Phase
 from memhammer.ir import ops
 from memhammer.ir.expr import Buffer, Expr, const, var_like
-from memhammer.ir.lowered import symbols_of
 from memhammer.ir.rewrite import substitute
 from memhammer.ir.stmt import (
     Alloc,
@@ -60,7 +59,12 @@ def resolve(clashes: Sequence[Clash], kernel: Kernel) -> Kernel:
             buffer,
         )
     if clash.fresh:
-        return _with_private_copies([buffer], kernel)
+        # It is written before it is read, so a wave reads only where it has itself written.
+        writes = [access for access in clash.region.accesses[buffer] if access.writes]
+        if next(meetings(clash.region, writes, units, False), None):
+            return _with_private_copies([buffer], kernel)
+        owned = dataclasses.replace(phase, owned=phase.owned | {buffer})
+        return dataclasses.replace(kernel, body=_replaced(kernel.body, phase, (owned,)))
     if risk := _risk(clash, kernel):
         apart = copied((dataclasses.replace(phase, versioned=True),), {})
         choice = If(risk, apart, body=_one_at_a_time(phase), site=phase.site)
@@ -89,11 +93,10 @@ def _risk(clash: Clash, kernel: Kernel) -> Expr | None:
     """A condition on the launch's scalars without which waves keep apart, if that is the rule."""
     if clash.phase.versioned:
         return None
-    function, region, buffer = kernel.function, clash.region, clash.buffer
-    scalars = [p for p in (*function.params, *symbols_of(function)) if isinstance(p, Expr)]
+    region, buffer = clash.region, clash.buffer
     units, trusts = tuple(kernel.units.values()), buffer.scope == "global"
     found = meetings(region, region.accesses[buffer], units, trusts)
-    risk = ops.any_of(points.condition_on(set(scalars)) for points in found)
+    risk = ops.any_of(points.condition_on(kernel.launch_scalars) for points in found)
     # Whether a second version is worth its code is only a matter of speed, so samples may tell.
     samples = [
         {x: const(min(_LARGE if x is large else 64, x.hi), x.dtype) for x in risk.vars}

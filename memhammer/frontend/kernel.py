@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from memhammer.errors import CompileWarning
 from memhammer.ir import ops
 from memhammer.ir.expr import Buffer, Expr
+from memhammer.ir.lowered import symbols_of
 from memhammer.ir.rewrite import loads
-from memhammer.ir.stmt import Body, Control, Function, Store
+from memhammer.ir.stmt import Body, Control, Function, Let, Store, statements
 
 
 class Team(enum.Enum):
@@ -91,6 +92,22 @@ class Kernel:
     def per_thread(self) -> bool:
         """Whether the program binds the lanes itself."""
         return "threadIdx.x" in self.units
+
+    @functools.cached_property
+    def launch_scalars(self) -> frozenset[Expr]:
+        """The scalar parameters, and the arguments' sizes and strides."""
+        scalars = (p for p in self.function.params if isinstance(p, Expr))
+        return frozenset([*scalars, *symbols_of(self.function)])
+
+    @functools.cached_property
+    def scalars(self) -> frozenset[Expr]:
+        """Every variable that counts no loop."""
+        return self.launch_scalars.union(s.var for s in statements(self.body) if isinstance(s, Let))
+
+    def runs_in_one_thread(self, nest: Nest) -> bool:
+        """Whether the nest is plainly each thread's own work, and so unrolls whole."""
+        own = any(not expr.vars.isdisjoint(self.units.values()) for expr in nest.exprs())
+        return self.per_thread and own
 
     @property
     def unit_count(self) -> int:

@@ -211,11 +211,13 @@ def _any_order(axis: Expr, nests: list[Nest], kernel: Kernel) -> bool:
         elif as_reduction(users[0]) is None:
             return False
     loop = (For(axis, const(axis.extent), body=tuple(nests)),)
-    own = Region(loop, spatial)
+    own = Region(loop, spatial, scalars=kernel.scalars)
     # Threads that run together can pass data from one iteration to the next through memory.
     registers = {b for b in buffers_read(*nests) if b.in_registers}
     units = tuple(kernel.units.values())
-    together = Region(loop, spatial, units, registers, lockstep=True) if kernel.lockstep else own
+    together = own
+    if kernel.lockstep:
+        together = Region(loop, spatial, units, registers, lockstep=True, scalars=kernel.scalars)
     return not any(
         may_meet(own if buffer.in_registers else together, buffer, [axis], trust_scatters=True)
         for buffer in spatial

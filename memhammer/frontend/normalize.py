@@ -19,6 +19,7 @@ from memhammer.ir.stmt import Alloc, Body, For, If, Stmt, rewrite, with_exprs
 # Points that one unit unrolls. A larger nest becomes a loop, where its tiles allow that.
 _WAVE_POINTS = 1 << 14
 _THREAD_POINTS = 1 << 9
+_ONE_THREAD_POINTS = 1 << 6
 _REDUCTION_RESULTS = 1 << 10
 
 
@@ -93,7 +94,9 @@ def _limited(nest: Nest, kernel: Kernel) -> Iterator[Stmt]:
     free = [axis for axis in nest.axes if axis not in fixed]
     most = _THREAD_POINTS if kernel.per_thread else _WAVE_POINTS
     reduced = nest.reduced_axes
-    if not reduced and not fixed:
+    if kernel.runs_in_one_thread(nest) and not fixed:
+        most = _ONE_THREAD_POINTS
+    elif not reduced and not fixed:
         most = max(most, _WAVE_POINTS) if nest.site.auto_copy else most
         most *= 1 if kernel.per_thread else kernel.unit_count
     elif nest.buffer.scope == "wmma.accumulator":

@@ -53,7 +53,7 @@ def _together(nest: Nest) -> Nest:
 class _Teams:
     def __init__(self, kernel: Kernel) -> None:
         self.units = [unit for unit in kernel.units.values() if unit.extent > 1]
-        self.lockstep = kernel.lockstep
+        self.lockstep, self.scalars = kernel.lockstep, kernel.scalars
         self.clashes: list[Clash] = []
         self.users: dict[Buffer, set[Stmt]] = {}
         everything = list(statements(kernel.body))
@@ -106,8 +106,14 @@ class _Teams:
         owned = list(dict.fromkeys(nest.buffer for nest in nests if not nest.buffer.in_registers))
         if self.units and not phase.one_unit:
             differing = [b for b, why in variance.names.items() if why and isinstance(b, Buffer)]
-            region = Region((phase,), owned, self.units, differing, facts=facts)
-            owned = [b for b in owned if self._is_owned(phase, region, b, variance, common)]
+            region = Region(
+                (phase,), owned, self.units, differing, facts=facts, scalars=self.scalars
+            )
+            owned = [
+                b
+                for b in owned
+                if b in phase.owned or self._is_owned(phase, region, b, variance, common)
+            ]
         body = rewrite(
             map(variance.marked, phase.body),
             lambda s: [_together(s) if isinstance(s, Nest) and s in common else s],

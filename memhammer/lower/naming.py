@@ -6,7 +6,7 @@ import dataclasses
 from collections import ChainMap, Counter
 from collections.abc import Iterator
 
-from memhammer.ir import intrinsics
+from memhammer.ir import intrinsics, ops
 from memhammer.ir.expr import Expr, fits, from_terms, node, terms, var
 from memhammer.ir.rewrite import join_digits, walk
 from memhammer.ir.stmt import (
@@ -58,7 +58,9 @@ def name_common_values(body: Body) -> Body:
             if expr in names or not expr.args:
                 return names.get(expr, expr)
             args = tuple(map(visit, parts[expr]))
-            if parts[expr] is expr.args:
+            if expr.op == "sum" and len(set(args)) < len(args):  # a term, and its name
+                new = ops.rebuild(expr, args)
+            elif parts[expr] is expr.args:
                 new = node(expr.op, expr.dtype, args, expr.value)
             else:
                 new = (

@@ -93,18 +93,13 @@ APART = {
         {"A": numbers(64), "B": numbers(16, 16), "n": 5},
         "waves:\n for i in range(16):\n  B[(ty * 16 + i) // n, (ty * 16 + i) % n] += A[i]",
     ),
-    "an offset that a loop works out": (
-        LINE,
-        """
-        waves:
-          with T.sblock():
-            start = local(1, dtype="int32")
-            start[0] = 0
-            while A[start[0]] < 7:
-              start[0] += 1
-            for i in range(16):
-              B[start[0] + ty * 16 + i] += 1
-        """,
+    "a term that is added twice": (
+        ROWS | {"n": 1},
+        "for k, i in T.grid(2, 4):\n if i <= n:\n  B[0, 3 - i] += A[0, i]",
+    ),
+    "a product with a loop's index, which is no stride": (
+        ROWS,
+        "for k in range(3):\n copy c: i in 4\n   B[0, i * k] = A[k, i]",
     ),
     "a scatter that promises no repeats": (
         ROWS | {"t": ints(1, 3, 0, 2)},
@@ -128,19 +123,6 @@ APART = {
               S[k * 8 + i] = A[k * 8 + i]
           for i in range(16):
             B[k, i] = S[k * 8 + i]
-        """,
-    ),
-    "a pipelined loop whose body changes its bound": (
-        ROWS | {"N": ints(4)},
-        """
-        S, left = shared(64, dtype="int32"), local(1, dtype="int32")
-        left[0] = N[0]
-        for k in T.serial(left[0], annotations={"num_stages": 2}):
-          copy c: i in 64
-            S[i] = A[k, i]
-          for i in range(64):
-            B[k, i] = S[63 - i]
-          left[0] -= 1
         """,
     ),
     "a reduction of which only some rows have terms": (
@@ -234,6 +216,34 @@ def test_loops_count_as_python_does(bounds, constant):
     for i in range(*bounds):
         want[i] = want[15] = want[15] + 1
     np.testing.assert_array_equal(got, want)
+
+
+def test_an_offset_that_all_waves_work_out_alike_keeps_them_apart():
+    body = """
+        start = local(1, dtype="int32")
+        waves:
+          start[0] = 0
+          while A[start[0]] < 7:
+            start[0] += 1
+          for i in range(16):
+            B[start[0] + ty * 16 + i] += 1
+        """
+    assert not start_build(program(body, LINE, waves=4), "gfx942").plan.warnings
+
+
+def test_a_pipelined_loop_reads_its_bound_once():
+    body = """
+        S = shared(64, dtype="int32")
+        for k in T.serial(N[0], annotations={"num_stages": 2}):
+          copy c: i in 64
+            S[i] = A[k, i]
+          for i in range(64):
+            B[k, i] = S[63 - i]
+          N[0] -= 1
+        """
+    arguments = ROWS | {"N": ints(4)}
+    (a, got, _), _ = simulated(program(body, arguments), "gfx942", *arguments.values())
+    np.testing.assert_array_equal(got, a[:, ::-1])
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "int16", "uint32", "uint64"])

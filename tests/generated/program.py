@@ -43,7 +43,6 @@ class Program:
     symbols: dict  # the sizes and strides that the arguments bind
     assumptions: tuple
     kind: str = ""
-    may_refuse: bool = False
 
     @property
     def text(self):

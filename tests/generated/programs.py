@@ -12,6 +12,7 @@ _WEIGHTS = {
     mixture.mixture: 12,
     waves.neighbours: 5,
     waves.chosen_few: 3,
+    waves.steered: 4,
     waves.long_runs: 2,
     waves.repeated_work: 3,
     waves.handed_on: 4,

@@ -20,7 +20,7 @@ def failures(seeds, archs, launcher=None):
         for seed in seeds:
             program, arch = generate(seed), archs[seed % len(archs)]
             outcome = worker.judge(program, arch)
-            if outcome.verdict not in ("right", "warned", *["refused"] * program.may_refuse):
+            if outcome.verdict not in ("right", "warned"):
                 yield f"campaign --shrink --seeds {seed} --arch {arch}: {outcome}"
 
 

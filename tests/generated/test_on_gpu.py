@@ -31,5 +31,4 @@ def run_on(device, program):
 def test_on_the_gpu(first):
     for seed in range(first, first + BATCH):
         program = generate(seed)
-        if not program.may_refuse:
-            assert program.difference(run_on("cuda", program)) == "", f"seed {seed}"
+        assert program.difference(run_on("cuda", program)) == "", f"seed {seed}"

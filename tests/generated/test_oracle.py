@@ -1,5 +1,7 @@
 """The oracle's results, and that it notices each broken promise."""
 
+import textwrap
+
 import numpy as np
 import pytest
 
@@ -28,8 +30,7 @@ def run(statements):
         (GROUPS + " A[b] = A[b + 1] + 1", "workgroups pass data"),
         (GROUPS + " A[0] = b", "workgroups pass data"),
         (COPY + " for i in range(2):\n  A[table[i]] = i", "repeated scatter"),
-        (WAVES + " A[table[w]] = w", "waves meet"),
-        (WAVES + " for i in range(n):\n  A[w + i] = w", "waves meet"),
+        (WAVES + textwrap.indent(COPY + " A[table[w]] = w", " "), "waves meet"),
         ("while n > 0:\n A[0] = 1", "endless"),
     ],
 )

@@ -39,7 +39,6 @@ class Writer:
         self.arguments, self.declarations, self.pitches = {}, {}, {}
         self.symbols, self.assumptions = {}, []
         self.non_finite = 0  # the share of infinities and NaNs among new floats; 1 is all NaN
-        self.may_refuse = False  # set by what writes a program that the language need not accept
 
     def chance(self, probability):
         return self.rng.random() < probability
@@ -125,5 +124,4 @@ class Writer:
             symbols=self.symbols,
             assumptions=tuple(self.assumptions),
             kind=kind,
-            may_refuse=self.may_refuse,
         )

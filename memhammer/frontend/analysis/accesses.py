@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Collection, Container, Iterator, Sequence
+from collections.abc import Collection, Container, Iterator, Sequence, Set
 from dataclasses import dataclass
 
 from memhammer.frontend.kernel import Nest, Phase
@@ -63,7 +63,8 @@ class Region:
 
     What is read from a buffer that changes becomes an unknown function of the counters that it may
     change with. It also depends on `units`, the wave or thread, if the buffer is `per_unit`. In
-    `lockstep`, all units run each statement before any runs the next.
+    `lockstep`, all units run each statement before any runs the next. `facts` hold throughout, and
+    `scalars` are the variables outside the body that count no loop, and so may be strides.
     """
 
     def __init__(
@@ -74,9 +75,10 @@ class Region:
         per_unit: Collection[Buffer] = (),
         lockstep: bool = False,
         facts: Sequence[Expr] = (),
+        scalars: Set[Expr] = frozenset(),
     ) -> None:
         self.accesses: dict[Buffer, list[Access]] = {buffer: [] for buffer in buffers}
-        self.facts = facts
+        self.facts, self.scalars = facts, scalars
         self._units, self._per_unit, self._lockstep = tuple(units), per_unit, lockstep
         self._counters: set[Expr] = set(units) if lockstep else set()
         self._names: dict[Expr, Expr] = {}

@@ -64,7 +64,7 @@ def meeting(
     """What holds if `second`, in its twin variables and at other values of `counters`, touches the
     element of `first`. None if that is plainly impossible."""
     twins = region.twins
-    equations = _Equations(frozenset(twins) | frozenset(twins.values()), trusted)
+    equations = _Equations(region, trusted)
     for a, b in zip(first.indices, second.indices, strict=True):
         equations.equate(a, substitute(b, twins))
     apart = [c for c in counters if c.extent > 1 and not equations.forces(c, twins[c])]
@@ -83,8 +83,9 @@ class _Equations:
     With `trusted`, tables and run-time strides are taken never to repeat an element.
     """
 
-    def __init__(self, moving: frozenset[Expr], trusted: bool) -> None:
-        self.moving, self.trusted = moving, trusted
+    def __init__(self, region: Region, trusted: bool) -> None:
+        self.moving = frozenset([*region.twins, *region.twins.values()])
+        self.scalars, self.trusted = region.scalars, trusted
         self.conditions: list[Expr] = []
         self._zeros: set[Expr] = set()
 
@@ -139,11 +140,19 @@ class _Equations:
     def _scattering(self, atom: Expr) -> object:
         """A key for a table's entry, or for a function of one or of a run-time stride."""
         hidden = (part for part in walk(atom) if not part.vars.isdisjoint(self.moving))
-        if not any(part.op in ("load", "call", "mul") for part in hidden):
+        if not any(
+            part.op in ("load", "call")
+            or (part.op == "mul" and any(map(self._is_stride, part.args)))
+            for part in hidden
+        ):
             return None
         still = [arg if arg.vars.isdisjoint(self.moving) else None for arg in atom.args]
         whole = all(arg.dtype.startswith(("int", "uint")) for arg in (atom, *atom.args))
         return (atom.op, atom.value, atom.dtype, *still) if whole else None
+
+    def _is_stride(self, factor: Expr) -> bool:
+        from_memory = any(part.op in ("load", "call") for part in walk(factor))
+        return from_memory or factor.vars <= self.scalars
 
     def _linear(self, difference: Expr) -> Expr:
         """With one unknown for all the multiples of each scalar: `n * (i - i') + j - j'`."""
@@ -158,7 +167,7 @@ class _Equations:
         multiples = {atom: c for atom, c in parts.items() if scalar in _factors(atom)}
         rest = from_terms({x: c for x, c in parts.items() if x not in multiples}, constant, "int64")
         count = self._linear(total(((_over(x, scalar), c) for x, c in multiples.items()), "int64"))
-        if self.trusted:
+        if self.trusted and self._is_stride(scalar):
             self._vanish(count)
             return self._linear(rest)
         return self._product(scalar, count) + self._linear(rest)

@@ -1,5 +1,7 @@
 """Waves or threads of one loop that use the same elements, always or only for some values."""
 
+import numpy as np
+
 from tests.generated import loops
 from tests.generated.kernel import THREADS, WAVES, constant, kernel, plus, times
 from tests.generated.writer import Index, fused
@@ -49,6 +51,22 @@ def chosen_few(w):
                 )
 
 
+def steered(w):
+    """A table, a run-time stride or run-time bounds decide whether they meet."""
+    with kernel(w, WAVES * 2 + THREADS[:2]) as k:
+        count, length = k.unit.extent, k.length()
+        step = w.pick(0, 1, length - 1, length, length, length + 3)
+        starts = np.arange(count) * step if w.chance(0.5) else w.data.integers(0, 3 * length, count)
+        table = w.tensor(starts.astype("int32"), "table")[0]
+        line, terms = k.array("int32"), k.array("int32")
+        with k.units() as unit:
+            strided = Index(f"({unit} * {w.parameter(step)})", (count - 1) * step + 1)
+            start = w.pick(strided, Index(f"{table}[{unit}]", int(starts.max()) + 1))
+            with k.copy(0.3), k.loop(length, whole=False) as i:
+                at = plus(start, i)
+                k.assign(line(at), w.pick(terms(unit, i), _combined(w, line(at), terms(unit, i))))
+
+
 def long_runs(w):
     """Each walks a long run of elements, whose end may reach into the next one's."""
     with kernel(w, WAVES + THREADS[:1]) as k:
@@ -82,7 +100,6 @@ def repeated_work(w):
 def handed_on(w):
     """A tile outside the threadIdx loop keeps what the waves before have left in it."""
     dtype, scope = w.pick("int32", "float32"), w.pick("shared", "shared", "shared", "local")
-    w.may_refuse = scope == "local"
     with kernel(w, WAVES * 2 + THREADS) as k:
         length = k.length()
         state, terms, seen = k.tile(dtype, scope, length), k.array(dtype), k.array(dtype)
@@ -104,7 +121,6 @@ def handed_on(w):
 def sum_over_units(w):
     """One threadIdx loop is a reduction's axis, and the other picks the total."""
     dtype, scope = w.pick("int32", "float32"), w.pick("shared", "local", "global")
-    w.may_refuse = scope == "local"
     columns, rows = w.pick(4, 10, 32), w.pick(2, 3, 8)
     with kernel(w, ({"x": columns, "y": rows}, {"y": rows, "x": columns})) as k:
         totals = k.array(dtype) if scope == "global" else k.tile(dtype, scope, columns)

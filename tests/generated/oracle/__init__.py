@@ -13,7 +13,7 @@ import numpy as np
 
 from tests.generated.oracle import arithmetic, memory
 from tests.generated.oracle.arithmetic import Undefined
-from tests.generated.oracle.expressions import PER_UNIT, RUN_TIME, STEERED, Expressions, Value
+from tests.generated.oracle.expressions import RUN_TIME, STEERED, Expressions, Value
 
 __all__ = ["Undefined", "run_in_order"]
 
@@ -31,11 +31,6 @@ def run_in_order(statements, arguments):
             names[name] = value.item()
             translator.variables[name] = Value(name, value.dtype.name, RUN_TIME)
     tree = ast.parse(statements)
-    translator.written = {
-        node.value.id
-        for node in ast.walk(tree)
-        if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store)
-    }
     translator.body(tree.body)
     with np.errstate(all="ignore"):
         exec("\n".join(translator.lines), names)
@@ -125,8 +120,6 @@ class _Translator(Expressions):
             case "sblock_alloc_buffer":
                 (name,), (shape, dtype) = names, map(ast.literal_eval, call.args)
                 self.buffers[name] = dtype
-                if self.units:
-                    self.private.add(name)
                 self.line(f"{name} = Tile({name!r}, {shape}, here)")
             case "axis.spatial":
                 self.bind(names[0], call.args[1])
@@ -142,7 +135,7 @@ class _Translator(Expressions):
         name, value = target.value.id, self.value(node)
         if (value.dtype or "int32") != self.buffers[name]:
             raise TypeError(f"{ast.unparse(node)} is no {self.buffers[name]}")
-        cell, traits = self.cell(target, writes=True)
+        cell, traits = self.cell(target)
         if self.in_copy and traits & STEERED:
             cell = f"{name}.scattered({cell})"
         self.line(f"{name}.write({cell}, {value.code})")
@@ -153,8 +146,6 @@ class _Translator(Expressions):
         bounds = [self.value(x) for x in (*call.args, options.get("step")) if x]
         thread = options["thread"].value if "thread" in options else ""
         traits = frozenset().union(*(bound.traits for bound in bounds))
-        traits |= STEERED if traits & RUN_TIME and not thread else frozenset()
-        traits |= PER_UNIT if thread.startswith("threadIdx") else frozenset()
         dtype = next((bound.dtype for bound in bounds if bound.dtype), "int32")
         self.variables |= {name: Value(name, dtype, traits) for name in names}
         if _called(call) == "grid":
@@ -164,7 +155,7 @@ class _Translator(Expressions):
         else:
             heading = f"{names[0]} in range({', '.join(bound.code for bound in bounds)})"
         if thread.startswith("threadIdx") and not self.units:
-            self.line("here.touched = {}")
+            self.line("here.owners = {}")
         field, bound = ("group", self.groups) if "blockIdx" in thread else ("unit", self.units)
         with self.under(f"for {heading}"):
             if thread:

@@ -18,7 +18,7 @@ _ROUNDING = {
 }
 _APPROXIMATE = {
     **{name: getattr(np, name) for name in ("exp", "exp2", "log", "log2", "log1p", "sqrt", "tanh")},
-    "pow": np.power,
+    "pow": np.float_power,  # np.power takes a square root for 0.5, which differs at -inf
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "erf": math.erf,

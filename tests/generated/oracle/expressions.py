@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 from tests.generated.oracle.arithmetic import FUNCTIONS, is_float
 
-PER_UNIT = frozenset(["depends on the wave or thread"])
 RUN_TIME = frozenset(["depends on an argument"])
-STEERED = frozenset(["depends on a table, a run-time stride or a run-time loop bound"])
+STEERED = frozenset(["depends on a table or a run-time stride"])
 
 _SYMBOLS = {
     **{ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.FloorDiv: "//", ast.Mod: "%"},
@@ -53,16 +52,12 @@ def _common_type(*values):
 class Expressions:
     def __init__(self):
         self.variables, self.buffers = {}, {}  # the latter to their types
-        self.written, self.private = set(), set()  # the latter are allocated in a threadIdx loop
         self.units = []  # the variables of the open threadIdx loops
 
-    def cell(self, node, writes):
+    def cell(self, node):
         name = node.value.id
         indices = [self.value(index) for index in getattr(node.slice, "elts", [node.slice])]
         cell = _made_of(f"{name}.cell({', '.join(index.code for index in indices)})", "", *indices)
-        if self.units and name in self.written and name not in self.private:
-            manner = writes, bool(cell.traits & STEERED), bool(cell.traits & PER_UNIT)
-            return f"{name}.touched({cell.code}, *{manner})", cell.traits
         return cell.code, cell.traits
 
     def value(self, node):
@@ -72,8 +67,8 @@ class Expressions:
             case ast.Name():
                 return self.variables[node.id]
             case ast.Subscript():
-                name, (cell, traits) = node.value.id, self.cell(node, writes=False)
-                traits |= RUN_TIME | STEERED | (PER_UNIT if name in self.written else frozenset())
+                name, (cell, traits) = node.value.id, self.cell(node)
+                traits |= RUN_TIME | STEERED
                 return Value(f"{name}.read({cell})", self.buffers[name], traits)
             case ast.UnaryOp(op=ast.USub(), operand=ast.Constant()):
                 return Value(f"({ast.literal_eval(node)})", None)

@@ -13,7 +13,7 @@ class Position:
 
     def __init__(self):
         self.group = self.unit = None
-        self.touched = {}  # in this run of a threadIdx loop: cell -> manner of access -> unit
+        self.owners = {}  # in this run of a threadIdx loop: scattered cell -> unit
         self.scattered = set()  # in this run of an auto_copy block
         self.while_steps = 0
 
@@ -54,26 +54,19 @@ class Tile:
         self.position.scattered.add((self, cell))
         return cell
 
-    def touched(self, cell, writes, steered, per_unit):
-        """Waves may meet, but not because of a table, a run-time stride or a run-time bound.
-
-        Where neither index depends on the wave, they meet whatever those hold.
-        """
-        unit, earlier = self.position.unit, self.position.touched.setdefault((self, cell), {})
-        for (wrote, was_steered, was_per_unit), other in earlier.items():
-            if other != unit and (writes or wrote):
-                if (steered or was_steered) and (per_unit or was_per_unit):
-                    raise Undefined(f"run-time values let waves meet: in {self.name}")
-        manner = writes, steered, per_unit
-        earlier[manner] = unit if earlier.get(manner, unit) == unit else _SEVERAL
-        return cell
-
 
 class Argument(Tile):
     def __init__(self, name, array, position):
         super().__init__(name, array.shape, position)
         self.cells = (array if array.dtype.kind in "iub" else array.astype(float)).ravel().tolist()
         self.readers, self.writers, self.rewritten = {}, {}, set()
+
+    def scattered(self, cell):
+        """In memory, a scatter also keeps the waves of its loop apart."""
+        unit = self.position.unit
+        if self.position.owners.setdefault((self, cell), unit) != unit:
+            raise Undefined(f"a scatter lets waves meet: in {self.name}")
+        return super().scattered(cell)
 
     def read(self, cell):
         group = self.position.group
