@@ -27,7 +27,7 @@ from memhammer.report import Report, make_report
 from memhammer.runtime.signature import Signature
 
 _T = TypeVar("_T")
-_RECURSION = 20_000  # expressions are walked recursively
+_RECURSION = 8_000  # expressions are walked recursively; much more would overflow the C stack
 
 
 @contextmanager
@@ -37,6 +37,9 @@ def compiling() -> Iterator[None]:
         sys.setrecursionlimit(max(limit, _RECURSION))
         try:
             yield
+        except RecursionError:
+            cause = "the program's expressions or statements are nested too deeply"
+            raise CompileError(cause, "write long chains as loops, or name their parts") from None
         finally:
             sys.setrecursionlimit(limit)
 
@@ -102,7 +105,7 @@ class Build:
 
     @property
     def warnings(self) -> tuple[CompileWarning, ...]:
-        planned = () if self.is_lowered else getattr(self.plan, "warnings", ())
+        planned = () if self.is_lowered else self.plan.warnings
         return (*planned, *print_warnings(self.function))
 
     @_Stage
