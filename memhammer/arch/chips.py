@@ -10,6 +10,7 @@ from memhammer.arch.instructions import CollectiveLoad, MatrixInstruction
 from memhammer.errors import CompileError
 
 KIB = 1024
+_OCP_FP8 = ("float8_e4m3fn", "float8_e5m2")
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +24,7 @@ class Arch:
     matrix: tuple[MatrixInstruction, ...]  # the best first
     collective_loads: tuple[CollectiveLoad, ...] = ()
     dot2: tuple[str, ...] = ()  # element types with a two-element dot product
+    fp8: tuple[str, ...] = ()  # the formats that it has conversion instructions for
     async_copy_bytes: tuple[int, ...] = ()  # sizes that can go from global to shared directly
     copies_in_lane_order: bool = False  # such a copy fills consecutive places, lane by lane
     has_wgmma: bool = False  # four waves multiply together, from shared memory (wgmma)
@@ -48,7 +50,9 @@ _CDNA2 = Arch(
     products_flush=True,
     scalar_loads=True,
 )
-_CDNA3 = replace(_CDNA2, name="gfx942", family="cdna3", products_flush=False)
+_CDNA3 = replace(
+    _CDNA2, name="gfx942", family="cdna3", products_flush=False, fp8=("float8_e4m3fnuz",)
+)
 _CDNA4 = replace(
     _CDNA3,
     name="gfx950",
@@ -58,9 +62,10 @@ _CDNA4 = replace(
     matrix=instructions.MFMA_DOUBLE_K + instructions.MFMA,
     collective_loads=instructions.DS_READ_TRANSPOSED,
     dot2=("float16", "bfloat16"),
+    fp8=_OCP_FP8,
     async_copy_bytes=(16,),
     copies_in_lane_order=True,
-    features=frozenset({"bf16_convert"}),
+    features=frozenset({"bf16_convert", "scaled_convert"}),
 )
 _RDNA3 = Arch(
     "gfx1100",
@@ -80,6 +85,7 @@ _RDNA4 = replace(
     family="rdna4",
     banks=banks.PLAIN_BANKS,
     matrix=instructions.WMMA_RDNA4,
+    fp8=_OCP_FP8,
     features=_RDNA3.features | {"split_counters"},
 )
 _AMPERE = Arch(
@@ -94,7 +100,9 @@ _AMPERE = Arch(
     async_copy_bytes=(4, 8, 16),
     flushing_functions=("exp2", "reciprocal"),
 )
-_HOPPER = replace(_AMPERE, name="sm_90", family="hopper", lds_bytes=227 * KIB, early_launch=True)
+_HOPPER = replace(
+    _AMPERE, name="sm_90", family="hopper", lds_bytes=227 * KIB, early_launch=True, fp8=_OCP_FP8
+)
 
 ARCHITECTURES = {
     arch.name: arch

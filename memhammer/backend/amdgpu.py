@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 
 from memhammer.arch import MatrixInstruction
+from memhammer.backend.amd_conversions import AmdConversions
 from memhammer.backend.amd_lanes import AmdLanes
 from memhammer.backend.amd_waits import barrier_note
 from memhammer.backend.arithmetic import Value, i32, llvm_type
@@ -25,7 +26,7 @@ _NAN, _UPPER_HALVES = 0x7FC00000, 0x07060302
 _NATIVE_MATH = {"exp2": "exp2", intrinsics.RECIPROCAL: "rcp", "rsqrt": "rsq"}
 
 
-class AmdGenerator(AmdLanes):
+class AmdGenerator(AmdLanes, AmdConversions):
     CONVENTION = "protected amdgpu_kernel"
     PRIVATE_SPACE = 5
     SHARED_READ_NOTE = _NOT_A_COPY

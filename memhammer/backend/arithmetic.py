@@ -1,4 +1,7 @@
-"""Scalar and vector arithmetic as LLVM instructions. bf16 and fp8 travel as integers."""
+"""Scalar and vector arithmetic as LLVM instructions.
+
+bf16 and fp8 travel as integers, and vectors of bytes as whole words, which LLVM would take apart.
+"""
 
 from __future__ import annotations
 
@@ -11,8 +14,7 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
-from memhammer.errors import CompileError
-from memhammer.ir import dtypes
+from memhammer.ir import dtypes, fp8
 from memhammer.ir.expr import Expr
 
 _NATIVE = {"float16": "half", "float32": "float", "float64": "double", "bool": "i1", "void": "void"}
@@ -21,12 +23,7 @@ _FLOAT_TESTS = {"lt": "olt", "le": "ole", "eq": "oeq"}
 _PLAIN = {"add": "add", "sub": "sub", "mul": "mul", "shl": "shl", "xor": "xor"}
 _PLAIN |= {"bitand": "and", "bitor": "or"}
 _MATH = {"popcount": "ctpop", "nearbyint": "rint"}
-# (mantissa bits, exponent bias, the magnitude or byte that means NaN)
-_FP8 = {
-    "float8_e4m3fn": (3, 7, 0x7F),
-    "float8_e4m3fnuz": (3, 8, 0x80),
-    "float8_e5m2": (2, 15, None),
-}
+_EXPONENT = 0x7F800000  # of a float32
 
 
 class Value(NamedTuple):
@@ -43,6 +40,8 @@ def i32(number: int) -> Value:
 
 def llvm_type(dtype: str) -> str:
     element, count = dtypes.split(dtype)
+    if dtypes.is_packed_bytes(dtype):
+        element, count = "int32", count // 4
     scalar = _NATIVE.get(element) or f"i{dtypes.BITS[element]}"
     return scalar if count == 1 else f"<{count} x {scalar}>"
 
@@ -85,6 +84,10 @@ class Arithmetic:
 
     def choose(self, condition: Value, a: Value, b: Value) -> Value:
         return self.make(a.type, f"select {condition}, {a}, {b}")
+
+    def integer(self, instruction: str, word: Value, other: Value | int) -> Value:
+        operand = other.name if isinstance(other, Value) else dtypes.wrap(other, "int32")
+        return self.make(word.type, f"{instruction} {word}, {operand}")
 
     def constant(self, number: float, dtype: str) -> Value:
         kind = llvm_type(dtype)
@@ -185,10 +188,11 @@ class Arithmetic:
         kind = llvm_type(target)
         if source == target:
             return value
-        if target in _FP8:
-            raise CompileError(f"a cast to {target} is not supported", "store a wider type")
-        if source in _FP8:
-            return self.convert(self._from_fp8(value, source), "float16", target)
+        if target in fp8.FORMATS:
+            word = self.to_fp8([self.convert(value, source, "float32")], target)
+            return self.make(kind, f"trunc {word} to {kind}")
+        if source in fp8.FORMATS:
+            return self.from_fp8(self.make("i32", f"zext {value} to i32"), 0, source, target)
         if source == "bfloat16":
             bits = self.make("i32", f"shl {self.make('i32', f'zext {value} to i32')}, 16")
             return self.convert(self.bitcast(bits, "float"), "float32", target)
@@ -209,18 +213,43 @@ class Arithmetic:
                 how = "trunc" if not grows else "sext" if dtypes.is_signed(source) else "zext"
         return self.make(kind, f"{how} {value} to {kind}")
 
-    def _from_fp8(self, byte: Value, dtype: str) -> Value:
-        """Every fp8 value is a float16: shift its fields into place and correct the bias."""
-        mantissa, bias, nan = _FP8[dtype]
-        bits = self.make("i16", f"shl {self.make('i16', f'sext {byte} to i16')}, {10 - mantissa}")
-        fields = self.make(
-            "i16", f"and {bits}, {dtypes.wrap(0x8000 | 0x7F << 10 - mantissa, 'int16')}"
-        )
-        half = self._float(
-            "mul", self.bitcast(fields, "half"), self.constant(2 ** (15 - bias), "float16")
-        )
-        if nan is None:
-            return half
-        tested = byte if nan == 0x80 else self.make("i8", f"and {byte}, 127")
-        is_nan = self.make("i1", f"icmp eq {tested}, {dtypes.wrap(nan, 'int8')}")
-        return self.choose(is_nan, self.constant(float("nan"), "float16"), half)
+    def fp8_pair_as_halves(self, word: Value, upper: bool, dtype: str) -> Value:
+        raise NotImplementedError
+
+    def widen_fp8_pair(self, word: Value, upper: bool, source: str, target: str) -> Value:
+        """Two bytes of a word, as whichever of float16, bfloat16 and float32 suits the target."""
+        return self.fp8_pair_as_halves(word, upper, source)
+
+    def from_fp8(self, word: Value, position: int, source: str, target: str) -> Value:
+        pair = self.widen_fp8_pair(word, position >= 2, source, target)
+        value = self.elements(pair)[position % 2]
+        dtype = {"half": "float16", "float": "float32", "i16": "bfloat16"}[value.type]
+        if target != "bfloat16" or dtype == target:
+            return self.convert(value, dtype, target)
+        bits = self.bitcast(self.convert(value, dtype, "float32"), "i32")  # nothing to round
+        return self.make("i16", f"trunc {self.integer('lshr', bits, 16)} to i16")
+
+    def to_fp8(self, floats: Sequence[Value], dtype: str) -> Value:
+        """One or four float32 values as the bytes of a word. After one, the rest are undefined."""
+        codes = [self._fp8_code(value, fp8.FORMATS[dtype]) for value in floats]
+        placed = (self.integer("shl", code, 8 * i) for i, code in enumerate(codes))
+        return functools.reduce(lambda a, b: self.integer("or", a, b), placed)
+
+    def _fp8_code(self, value: Value, form: fp8.Format) -> Value:
+        """Adding a power of two whose last place is the result's lets the adder do the rounding."""
+        bits, dropped = self.bitcast(value, "i32"), 23 - form.mantissa_bits
+        magnitude = self.integer("and", bits, 0x7FFFFFFF)
+        ceiling, least_normal = int(np.float32(form.ceiling).view("int32")), 128 - form.bias << 23
+        clamped = self.call("i32", "llvm.umin", magnitude, i32(ceiling))
+        exponent = self.integer("and", clamped, _EXPONENT)
+        exponent = self.call("i32", "llvm.umax", exponent, i32(least_normal))
+        power = self.integer("add", exponent, dropped << 23)
+        rounded = self._float("add", self.bitcast(clamped, "float"), self.bitcast(power, "float"))
+        steps = self.integer("sub", self.bitcast(rounded, "i32"), power)
+        binades = self.integer("lshr", self.integer("sub", exponent, least_normal), dropped)
+        code = self.integer("add", steps, binades)
+        signed = self.integer("or", code, self.integer("and", self.integer("lshr", bits, 24), 0x80))
+        if form.nan == 0x80:  # which leaves no negative zero
+            signed = self.choose(self.make("i1", f"icmp eq {code}, 0"), code, signed)
+        is_nan = self.make("i1", f"icmp ugt {magnitude}, {_EXPONENT}")
+        return self.choose(is_nan, i32(form.nan), signed)

@@ -9,13 +9,13 @@ from __future__ import annotations
 import itertools
 import re
 from collections import ChainMap
-from collections.abc import Sequence
 from typing import ClassVar
 
 from memhammer.arch import Arch
-from memhammer.backend.arithmetic import Arithmetic, Value, llvm_type
+from memhammer.backend.arithmetic import Value, llvm_type
 from memhammer.backend.contraction import added_products
-from memhammer.ir import dtypes, intrinsics, ops
+from memhammer.backend.packed import Packed
+from memhammer.ir import dtypes, fp8, intrinsics, ops
 from memhammer.ir.expr import Buffer, Expr, from_terms, terms
 from memhammer.ir.lowered import Frame
 from memhammer.ir.stmt import (
@@ -40,7 +40,7 @@ def kernel_name(function: Function) -> str:
     return re.sub(r"\W|^(?=\d)", "_", function.name, flags=re.ASCII)
 
 
-class Generator(Arithmetic):
+class Generator(Packed):
     CONVENTION: ClassVar[str]
     PRIVATE_SPACE: ClassVar[int]
     SHARED_READ_NOTE: ClassVar[str] = ""  # metadata for each load of shared memory
@@ -273,7 +273,11 @@ class Generator(Arithmetic):
             case "sum":
                 return self._sum(expr)
             case "pack":
-                return self._pack(expr)
+                return self.pack(expr)
+            case "extract" if dtypes.is_packed_bytes(expr.args[0].dtype):
+                return self.extract_byte(expr)
+            case "cast" if expr.args[0].dtype in fp8.FORMATS:
+                return self.widen_fp8(expr.args[0], expr.dtype)
             case "select" if expr.args[1].buffers or expr.args[2].buffers:
                 return self._lazy_select(*expr.args)
             case "and" | "or" if any(arg.buffers for arg in expr.args[1:]):
@@ -293,24 +297,6 @@ class Generator(Arithmetic):
         assert result
         return self.make(kind, f"add {result}, {constant}") if constant else result
 
-    def _pack(self, expr: Expr) -> Value:
-        """Two floats at a time are narrowed by one instruction."""
-        sources = [self.definitions.get(arg, arg) for arg in expr.args]
-        narrows = all(
-            s.op == "cast" and s.args[0].dtype == "float32" and not s.buffers for s in sources
-        )
-        element = expr.args[0].dtype
-        if not narrows or element not in dtypes.HALF_TYPES:
-            return self.vector([self.expr(arg) for arg in expr.args])
-        wide = [source.args[0] for source in sources]
-        words = [self.narrow_pair(wide[i : i + 2], element) for i in range(0, len(wide), 2)]
-        return self.bitcast(self.vector(words), llvm_type(expr.dtype))
-
-    def narrow_pair(self, pair: Sequence[Expr], dtype: str) -> Value:
-        kind = "<2 x half>" if dtype == "float16" else "<2 x bfloat>"
-        wide = self.vector([self.expr(value) for value in pair])
-        return self.bitcast(self.make(kind, f"fptrunc {wide} to {kind}"), "i32")
-
     def _lazy_select(self, condition: Expr, a: Expr, b: Expr) -> Value:
         yes, no, end = (self.new_label() for _ in range(3))
         self.do(f"br {self.expr(condition)}, label %{yes}, label %{no}")
@@ -326,7 +312,7 @@ class Generator(Arithmetic):
 
 
 def _stored_type(dtype: str) -> str:
-    return llvm_type(dtype.replace("bool", "uint8"))
+    return llvm_type(dtype).replace("i1>", "i8>") if dtype != "bool" else "i8"
 
 
 def _alignment(buffer: Buffer, dtype: str) -> int:

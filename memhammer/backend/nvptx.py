@@ -5,6 +5,7 @@ from __future__ import annotations
 from memhammer.arch import MatrixInstruction
 from memhammer.backend.arithmetic import Value, i32, llvm_type
 from memhammer.backend.ptx import operands
+from memhammer.backend.ptx_conversions import PtxConversions
 from memhammer.backend.wgmma import GroupProducts
 from memhammer.errors import CompileError
 from memhammer.ir import intrinsics, ops
@@ -37,7 +38,7 @@ _MBARRIERS = {  # @@ is the mbarrier's address
 }
 
 
-class NvidiaGenerator(GroupProducts):
+class NvidiaGenerator(GroupProducts, PtxConversions):
     CONVENTION = "ptx_kernel"
     PRIVATE_SPACE = 0
 

@@ -36,6 +36,12 @@ def size(dtype: str) -> int:
     return BITS[element] // 8 * count
 
 
+def is_packed_bytes(dtype: str) -> bool:
+    """Whether it is a vector of 8-bit numbers that fills whole 32-bit words."""
+    element, count = split(dtype)
+    return count % 4 == 0 and element != "bool" and BITS[element] == 8
+
+
 def is_float(dtype: str) -> bool:
     return "float" in dtype
 

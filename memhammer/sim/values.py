@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from memhammer.arch import Arch
-from memhammer.ir import dtypes, intrinsics, ops
+from memhammer.ir import dtypes, fp8, intrinsics, ops
 from memhammer.ir.expr import Expr
 
 Array = NDArray[Any]
@@ -88,6 +88,11 @@ def where(mask: Array, a: Array, b: Array) -> Array:
     return np.where(mask.reshape(-1, *[1] * (a.ndim - 1)), a, b)
 
 
+def _to_fp8(x: Array, dtype: str) -> Array:
+    ceiling = fp8.FORMATS[dtype].ceiling
+    return np.clip(x, -ceiling, ceiling).astype(numpy_type(dtype))
+
+
 def apply(expr: Expr, args: list[Array]) -> Array:
     """A value that all threads share has a single row."""
     kind = numpy_type(expr.dtype)
@@ -99,6 +104,10 @@ def apply(expr: Expr, args: list[Array]) -> Array:
             for arg, c in zip(args, expr.value[0], strict=True):
                 result = result + (arg if c == 1 else arg * np.array(c).astype(kind))
             return result
+        case "cast" if expr.dtype in fp8.FORMATS:
+            return _to_fp8(args[0].astype(np.float32), expr.dtype)
+        case "add" | "sub" | "mul" | "div" if expr.dtype in fp8.FORMATS:
+            return _to_fp8(_BINARY[expr.op](*(x.astype(np.float32) for x in args)), expr.dtype)
         case "cast":
             odd = "V" in (args[0].dtype.kind, kind.kind)  # ml_dtypes lacks some direct casts
             return (args[0].astype(np.float32) if odd else args[0]).astype(kind)

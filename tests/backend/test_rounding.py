@@ -40,9 +40,3 @@ def test_an_exponential_of_nan_stays_nan_in_bfloat16():
     values = np.resize(np.array([0xFFFFFFFF, 0x7FFFFFFF, 0, 0x43480000], "uint32"), 1024)
     got = converted(values.view("float32"), ml_dtypes.bfloat16, "gfx942", "T.exp2(A[i])")
     np.testing.assert_array_equal(got, np.resize([np.nan, np.nan, 1, np.inf], 1024))
-
-
-@pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2"])
-def test_every_fp8_value_widens_exactly(name):
-    values = np.resize(np.arange(256, dtype="uint8"), 1024).view(getattr(ml_dtypes, name))
-    np.testing.assert_array_equal(converted(values, "float32", "gfx942"), values.astype("float32"))

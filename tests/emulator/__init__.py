@@ -8,7 +8,7 @@ the emulator compiles each instruction form to host code.
 | `launch` | `run_hsaco`, a launcher for `memhammer.simulate` |
 | `code_object` | Load a kernel, and lay out its arguments and first registers |
 | `corrections` | Mend tinygrad's faults, and pick the instructions that run in NumPy instead |
-| `matrix`, `lanes` | Those instructions. A new one goes here |
+| `matrix`, `lanes`, `conversions` | Those instructions. A new one goes here |
 | `wave` | The registers and LDS that they work on |
 
 It is not thread-safe. Kernel addresses are host addresses, so a stray global access corrupts or

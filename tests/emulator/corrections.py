@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from tests.emulator.conversions import fp8_step
 from tests.emulator.lanes import dpp_step, step_by_name
 from tests.emulator.matrix import flushed, matrix_step
 from tests.emulator.wave import Step, Wave, bits
@@ -123,5 +124,5 @@ def replacement(
     if family == "rdna3" and bits(word, 16, 16) == 0xE0AC:
         return "buffer_gl0_inv", lambda wave: None, 8
     inst = tinygrad_emulator().decode_inst(raw, family)
-    step = step_by_name(word, mnemonic_of(inst))
+    step = step_by_name(word, mnemonic_of(inst)) or fp8_step(word, mnemonic_of(inst), target)
     return (mnemonic_of(inst), step, inst.size()) if step else None
