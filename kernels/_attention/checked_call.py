@@ -42,6 +42,7 @@ class Config:
     mask: Term
     custom: modifiers.Custom
     tables: tuple[Table, ...]  # the optional tensors, but for those of `custom`
+    packed: bool = False  # pages of one key, which follow each other from `cu_seqlens_k` on
 
     def __hash__(self) -> int:
         return hash((self.dtype, self.size, self.group, self.page_size, self.plain, self.windowed))
@@ -77,7 +78,8 @@ def checked_call(
     """Check a call. `tensors` holds what is present of these, in this order:
 
     q, k, v, out, cu_seqlens_q, seqused_k, block_table (these three unless dense), lse,
-    alibi_slopes, qq_bias, sinks, k_descale, v_descale, attn_mask, and then the tables of `custom`.
+    alibi_slopes, qq_bias, sinks, k_descale, v_descale, attn_mask, dropout_seed, dropout_p, and
+    then the tables of `custom`. Packed sequences have cu_seqlens_k in place of block_table.
     """
     facts: list[Any] = []  # flat, since this runs before every launch
     try:
@@ -150,9 +152,9 @@ def _configure(
         if device != home:
             what = "a tensor of score_mod or mask_mod" if "captured" in name else f"'{name}'"
             raise ValueError(f"{what} is on {device}, but 'q' is on {home}")
-    paged = "block_table" in kinds
+    paged, packed = "seqused_k" in kinds, "cu_seqlens_k" in kinds
     group = _check_operands(kinds, paged)
-    if paged:
+    if paged and not packed:
         _check_batch(kinds)
     tables = _check_tables(kinds)
     score = modifiers.builtin_score(softcap, alibi_sqrt, tables)
@@ -179,6 +181,7 @@ def _configure(
         modifiers.builtin_mask(causal, windowed, tables.get("attn_mask")),
         custom,
         (*tables.values(),),
+        packed,
     )
     return _shared(config)
 
@@ -259,6 +262,9 @@ def _check_tables(kinds: Mapping[str, _Kind]) -> dict[str, Table]:
     if kind := kinds.get("attn_mask"):
         _expect(kinds, "attn_mask", ("bool", *_FLOATS), *kind.shape)
         tables["attn_mask"] = Table("attn_mask", kind.dtype, len(kind.shape))
+    for name in ("dropout_seed", "dropout_p"):
+        if kind := kinds.get(name):
+            tables[name] = Table(name, kind.dtype, len(kind.shape))
     return tables
 
 

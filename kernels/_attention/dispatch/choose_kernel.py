@@ -24,7 +24,12 @@ def attend(call: Call, decode: bool | None = None) -> None:
         raise ValueError(f"decode attention does not apply: {reason}")
     wanted = _setting() if decode is None else decode
     count, queries = launch_decode.sequences(call), _max_queries(call)
-    if wanted is False or not count or _is_too_large(call, count, queries):
+    if (
+        wanted is False
+        or _is_for_training(call)
+        or not count
+        or _is_too_large(call, count, queries)
+    ):
         launch_prefill.prefill(call)
         return
     if queries <= MOST_QUERIES:
@@ -41,6 +46,8 @@ def attend(call: Call, decode: bool | None = None) -> None:
 def why_not_decode(call: Call) -> str:
     """Why the decode kernel is not meant for this whole call, or "" if it is."""
     count, queries = launch_decode.sequences(call), _max_queries(call)
+    if _is_for_training(call):
+        return "it has no dropout and takes no packed sequences"
     if _is_too_large(call, count, queries):
         return f"the {count} sequences of 'seqused_k' and the rows of 'q' are too many for one grid"
     if queries <= MOST_QUERIES:
@@ -64,6 +71,10 @@ def _setting() -> bool | None:
 def _max_queries(call: Call) -> int:
     tokens = call.tensors["q"].shape[0 if call.config.page_size else 2]
     return tokens if call.max_seqlen_q is None else min(call.max_seqlen_q, tokens)
+
+
+def _is_for_training(call: Call) -> bool:
+    return call.config.packed or "dropout_p" in call.tensors
 
 
 def _is_too_large(call: Call, count: int, queries: int) -> bool:

@@ -47,6 +47,7 @@ def problem_key(config: Config) -> str:
     optional = {
         f"-cache_type {c.cache_dtype}": c.cache_dtype != c.dtype,
         "-any_strides": 1 in (c.cache_step, c.query_step),
+        "-packed": c.packed,
         "-causal": c.causal,
         "-window": c.windowed,
         **{f"-{table.name}": True for table in c.tables},

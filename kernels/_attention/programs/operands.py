@@ -12,6 +12,7 @@ from tvm import tirx
 from tvm.script import tirx as T
 
 from memhammer.kernels._attention.checked_call import FP8_TYPES, Config, stride_limits
+from memhammer.kernels._attention.programs import dropout
 from memhammer.kernels._attention.scores import modifiers
 from memhammer.kernels._attention.scores.tracing import FUNCTIONS, Term
 
@@ -69,9 +70,12 @@ class Operands:
                 self._assumptions += [cache.ty.strides[axis] >= 0, cache.ty.strides[axis] < limit]
         self.O = self._tensor("out", c.dtype, (*rows, c.value_size), c.query_step)
         if c.page_size:
-            self._width = self._size("width")
             self._starts = self._indices("cu_seqlens_q", self._size("starts"))
             self._lengths = self._indices("seqused_k", self.sequences)
+        if c.packed:
+            self._key_starts = self._indices("cu_seqlens_k", self._size("key_starts"))
+        elif c.page_size:
+            self._width = self._size("width")
             self._table = self._indices("block_table", self._size("table_rows"), self._width)
         if c.lse:
             self.LSE = T.arg("lse", T.Buffer(rows, "float32", align=4))
@@ -118,10 +122,16 @@ class Operands:
             return self._queries
         return self.first_token(seq + 1) - self.first_token(seq)
 
+    def first_slot(self, seq: Expr) -> Expr:
+        """Where the keys of a packed sequence start."""
+        return _clamp(self._key_starts[seq], self._pages)
+
     def length(self, seq: Expr) -> Expr:
         """The keys that can be read."""
         if not self.config.page_size:
             return self._keys
+        if self.config.packed:
+            return _clamp(self._lengths[seq], self._pages - self.first_slot(seq))
         capacity = self._width * self.config.page_size * T.min(self._pages, 1)
         return _clamp(self._lengths[seq], capacity)
 
@@ -150,6 +160,8 @@ class Operands:
     def _cached(self, cache: Any, seq: Expr, key: Expr, kv_head: Expr, d: Expr) -> Expr:
         if not (size := self.config.page_size):
             return T.cast(cache[seq, kv_head, key, d], self.config.dtype)
+        if self.config.packed:
+            return cache[self.first_slot(seq) + key, 0, kv_head, d]
         # Unsigned, one minimum also catches the -1 of an unused entry.
         entry, last = self._table[seq, key // size], self._pages - 1
         page = T.cast(T.min(T.cast(entry, "uint32"), T.cast(last, "uint32")), "int64")
@@ -181,7 +193,7 @@ class Operands:
 
         So such a NaN moves to K, where it spoils only the scores of the queries that see it.
         """
-        return bool(self.config.page_size and self.config.custom.mask)
+        return bool(self.config.page_size and self.config.custom.mask and not self.config.packed)
 
     def _is_finite(self, element: Expr) -> Expr:
         return T.fabs(T.cast(element, "float32")) < T.float32("inf")
@@ -251,7 +263,25 @@ class Operands:
         if "sinks" in self._tables:
             sink_weight = T.exp(self._sink(head, with_sink) - self._logit(row_max))
             denominator = row_sum + sink_weight * 2.0**self._gain
-        return T.if_then_else(row_sum > 0, self._scalar("v_descale") / denominator, T.float32(0))
+        gain = self._scalar("v_descale") * self.dropout_gain
+        return T.if_then_else(row_sum > 0, gain / denominator, T.float32(0))
+
+    @property
+    def drops(self) -> bool:
+        return "dropout_p" in self._tables
+
+    @property
+    def dropout_gain(self) -> Expr:
+        """What the weights that are kept are multiplied by."""
+        return dropout.gain(self._scalar("dropout_p")) if self.drops else T.float32(1)
+
+    def dropped(self, weight: Expr, seq: Expr, head: Expr, token: Expr, key: Expr) -> Expr:
+        """The weight, or 0 where dropout takes it."""
+        if not self.drops:
+            return weight
+        seed = [self._tables["dropout_seed"][i] for i in range(2)]
+        kept = dropout.is_kept(seed, self._scalar("dropout_p"), seq * self.heads + head, token, key)
+        return T.Select(kept, weight, tirx.const(0, weight.ty.dtype))
 
     def sum_exp(
         self, row_max: Expr, row_sum: Expr, head: Expr, with_sink: Expr = True

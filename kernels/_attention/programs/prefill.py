@@ -118,6 +118,10 @@ def attention(config: Config, tiles: AttentionTiles) -> Any:
             for i, j in T.grid(ROWS, KEYS):
                 S[i, j] = tile.score(S[i, j], wave_row + i, first_key + j)
             softmax_step(args, S, P, row_max, row_sum, acc, lazy_max=tiles.lazy_maximum)
+            if args.drops:
+                for i, j in T.grid(ROWS, KEYS):
+                    head, token = T.meta_var((tile.head(wave_row + i), tile.token(wave_row + i)))
+                    P[i, j] = args.dropped(P[i, j], tile.seq, head, token, first_key + j)
             for i, d, j in T.grid(ROWS, COLUMNS, KEYS):
                 acc[i, d] += T.float32(P[i, j]) * T.float32(Vs[j, d])
 
