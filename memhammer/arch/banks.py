@@ -59,7 +59,7 @@ class Banks:
 _PAIRED_QUADS = ((0, 20), (4, 16), (8, 28), (12, 24))
 
 # From Composable Kernel's documentation (gfx942), HipKittens' experiments (gfx950) and Triton's
-# tracker (gfx12). No source covers gfx90a or gfx11, which are assumed to read as gfx942 does.
+# tracker (gfx12). No source covers the other chips, which are assumed to read as gfx942 does.
 CDNA_BANKS = Banks(64, {16: _quads(32, *_PAIRED_QUADS)})
 CDNA4_BANKS = Banks(64, {16: _quads(64, (0, 12, 20, 24), (4, 8, 16, 28)), 8: _runs(64, 32, 64)})
 RDNA3_BANKS = Banks(32, {16: _quads(32, *_PAIRED_QUADS, halves=1)})

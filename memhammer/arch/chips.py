@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from memhammer.arch import banks, instructions
 from memhammer.arch.banks import Banks
@@ -11,6 +13,9 @@ from memhammer.errors import CompileError
 
 KIB = 1024
 _OCP_FP8 = ("float8_e4m3fn", "float8_e5m2")
+Row = TypeVar("Row")
+# Whose row a family takes, in a table that has none for it.
+_RELATIVES = {"cdna1": "cdna2", "gcn5": "rdna3", "rdna2": "rdna3"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +41,28 @@ class Arch:
     features: frozenset[str] = frozenset()  # instructions that only the back end asks about
     max_threads: int = 1024
 
+    def pick(self, table: Mapping[str, Row]) -> Row:
+        """The table's row for this chip, for its family, or for the nearest family with one."""
+        key = self.name if self.name in table else self.family
+        while key not in table and key in _RELATIVES:
+            key = _RELATIVES[key]
+        return table[key]
 
+
+_GCN5 = Arch(
+    "gfx906",
+    "gcn5",
+    "rocm",
+    64,
+    64 * KIB,
+    banks.CDNA_BANKS,
+    instructions.lane_products(64),
+    dot2=("float16",),
+    scalar_loads=True,
+)
+_CDNA1 = replace(
+    _GCN5, name="gfx908", family="cdna1", matrix=instructions.MFMA_CDNA1, product_priority=True
+)
 _CDNA2 = Arch(
     "gfx90a",
     "cdna2",
@@ -66,6 +92,18 @@ _CDNA4 = replace(
     async_copy_bytes=(16,),
     copies_in_lane_order=True,
     features=frozenset({"bf16_convert", "scaled_convert"}),
+)
+_RDNA2 = Arch(
+    "gfx1030",
+    "rdna2",
+    "rocm",
+    32,
+    64 * KIB,
+    banks.RDNA3_BANKS,
+    instructions.lane_products(32),
+    dot2=("float16",),
+    scalar_loads=True,
+    features=frozenset({"row_xmask", "permlanex16", "store_counter", "old_wait_fields"}),
 )
 _RDNA3 = Arch(
     "gfx1100",
@@ -107,9 +145,12 @@ _HOPPER = replace(
 ARCHITECTURES = {
     arch.name: arch
     for arch in (
+        _GCN5,
+        _CDNA1,
         _CDNA2,
         _CDNA3,
         _CDNA4,
+        *(replace(_RDNA2, name=f"gfx{n}") for n in range(1030, 1037)),
         *(
             replace(_RDNA3, name=f"gfx{n}")
             for n in (1100, 1101, 1102, 1103, 1150, 1151, 1152, 1153)
@@ -121,8 +162,9 @@ ARCHITECTURES = {
         replace(_HOPPER, name="sm_90a", family="hopper_wgmma", has_wgmma=True),
     )
 }
-# One chip for each kind of AMD machine code.
+# One chip for each kind of AMD machine code: the current ones, and the older ones.
 AMD_FAMILIES = ("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1151", "gfx1201")
+OLDER_FAMILIES = ("gfx906", "gfx908", "gfx1030")
 
 
 def lookup(name: str) -> Arch:

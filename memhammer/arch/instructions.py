@@ -42,8 +42,13 @@ class MatrixInstruction:
     a: Fragment
     b: Fragment
     d: Fragment
-    symbol: str  # the LLVM intrinsic, or the PTX instruction
+    symbol: str  # the LLVM intrinsic or the PTX instruction; empty if there is none
     carrier: str  # the LLVM type of an operand's elements
+
+    @property
+    def is_by_lanes(self) -> bool:
+        """Whether it only stands for layouts, and each lane computes its own sums."""
+        return not self.symbol
 
     def size(self, role: str) -> int:
         fragment = self.a if role in "mk" else self.b
@@ -98,6 +103,17 @@ MFMA = (
         "mfma.f32.16x16x16bf16.1k",
     ),
 )
+# CDNA 1 takes bfloat16 at half the depth.
+MFMA_CDNA1 = (
+    *(instruction for instruction in MFMA if instruction.dtype == "float16"),
+    *(
+        _both_types(f"mfma_{shape}", _fragment(lanes, "k0"), d, "", f"mfma.f32.{shape}bf16")[1]
+        for shape, lanes, d in (
+            ("32x32x4", "m0 m1 m2 m3 m4 k1", _MFMA_32_RESULT),
+            ("16x16x8", "m0 m1 m2 m3 k1 k2", _MFMA_16_RESULT),
+        )
+    ),
+)
 MFMA_DOUBLE_K = (
     *_both_types(
         "mfma_32x32x16",
@@ -142,6 +158,22 @@ MMA_SYNC = tuple(
     )
     for dtype, short in (("float16", "f16"), ("bfloat16", "bf16"))
 )
+
+
+def lane_products(wave: int) -> tuple[MatrixInstruction, ...]:
+    """For chips without matrix units: `lower/lane_products.py` computes these, lane by lane.
+
+    `b` is held as the result is, so that one product's result is the next one's operand.
+    """
+    count = wave.bit_length() - 3  # lane bits above those of a quad
+    columns = " ".join(f"n{bit}" for bit in range(count))
+    a = _fragment("m1 m2" + " -" * count, "k0 k1 k2 m0")
+    b, d = _fragment(f"k1 k2 {columns}", "k0"), _fragment(f"m1 m2 {columns}", "m0")
+    return (
+        MatrixInstruction("dot2_f16", "float16", a, b, d, "", ""),
+        MatrixInstruction("fma_bf16", "bfloat16", a, b, d, "", ""),
+    )
+
 
 LDMATRIX = (
     CollectiveLoad(

@@ -32,9 +32,11 @@ _HOPPER = replace(_AMPERE, lds_bytes=228 * KIB)
 
 # By chip where it differs from its family.
 _CAPACITIES = {
+    **dict.fromkeys(("gcn5", "cdna1"), Capacity(10, 256, 4, 64 * KIB, 512, 16)),
     "cdna2": _CDNA,
     "cdna3": _CDNA,
     "cdna4": replace(_CDNA, lds_bytes=160 * KIB, lds_step=1280),
+    "rdna2": _SMALL_RDNA,
     "rdna3": _RDNA,
     "rdna4": _RDNA,
     "ampere": _AMPERE,
@@ -45,7 +47,7 @@ _CAPACITIES = {
 
 
 def capacity(arch: Arch) -> Capacity:
-    return _CAPACITIES.get(arch.name) or _CAPACITIES[arch.family]
+    return arch.pick(_CAPACITIES)
 
 
 def occupancy(arch: Arch, threads: int, registers: int, lds_bytes: int) -> tuple[float, str]:

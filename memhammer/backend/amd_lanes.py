@@ -36,6 +36,9 @@ class AmdLanes(Generator):
         lane = self.call("i32", "llvm.amdgcn.mbcnt.hi", i32(-1), low)
         return self.permute(word, self.make("i32", f"xor {lane}, {mask}"))
 
+    def broadcast_in_quads(self, word: Value, lane: int) -> Value:
+        return self._dpp(word, 0x55 * lane)  # two bits name the source of each lane of a quad
+
     def _dpp(self, word: Value, control: int) -> Value:
         everywhere = i32(15), i32(15), _YES
         return self.call("i32", "llvm.amdgcn.update.dpp", i32(0), word, i32(control), *everywhere)

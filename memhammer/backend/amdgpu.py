@@ -58,7 +58,7 @@ class AmdGenerator(AmdLanes, AmdConversions):
     def intrinsic(self, call: Expr) -> Value:
         name, args = call.value, [self.expr(arg) for arg in call.args]
         for instruction in self.arch.matrix:
-            if instruction.name == name:
+            if instruction.name == name and not instruction.is_by_lanes:
                 return self._matrix(instruction, *args)
         for load in self.arch.collective_loads:
             if load.name == name:
@@ -86,6 +86,8 @@ class AmdGenerator(AmdLanes, AmdConversions):
                 return self.permute(*args)
             case intrinsics.SHUFFLE_XOR:
                 return self.swap(args[0], call.args[1].value)
+            case intrinsics.QUAD_BROADCAST:
+                return self.broadcast_in_quads(args[0], call.args[1].value)
             case intrinsics.ANY:
                 mask = self.call(f"i{self.arch.wave}", "llvm.amdgcn.ballot", *args)
                 return self.make("i1", f"icmp ne {mask}, 0")
@@ -168,7 +170,9 @@ class AmdGenerator(AmdLanes, AmdConversions):
             self.call("void", "llvm.amdgcn.s.wait.dscnt", Value("i16", "0"))
             global_waits = ["s_wait_loadcnt 0x0", "s_wait_storecnt 0x0"]
         elif "store_counter" in self.arch.features:
-            self.call("void", "llvm.amdgcn.s.waitcnt", i32(_GFX11_NO_LDS_LEFT))
+            old = "old_wait_fields" in self.arch.features  # RDNA 2 only widens the LDS counter
+            counts = _NO_LDS_LEFT if old else _GFX11_NO_LDS_LEFT
+            self.call("void", "llvm.amdgcn.s.waitcnt", i32(counts))
             global_waits = ["s_waitcnt vmcnt(0)", "s_waitcnt_vscnt null, 0x0"]
         else:
             counts = _NO_LDS_LEFT & _NO_LOADS_LEFT if self._copies_to_lds else _NO_LDS_LEFT

@@ -28,6 +28,7 @@ DOT2 = "dot2"  # (pair, pair, float32) the float32 plus the pairs' dot product
 UNIFORM = "uniform"  # (int32) a value that all lanes share, moved to a scalar register
 SHUFFLE = "shuffle"  # (word, lane) that lane's 32-bit word
 SHUFFLE_XOR = "shuffle_xor"  # (word, constant) the word of lane ^ constant
+QUAD_BROADCAST = "quad_broadcast"  # (word, constant) the word of lane & ~3 | constant; AMD only
 ANY = "any"  # (bool) whether it holds in any lane
 
 COPY_ASYNC = "copy_async"  # (shared address, global address, bytes, bool) zeros where false

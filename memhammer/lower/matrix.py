@@ -12,6 +12,7 @@ from memhammer.ir.expr import Expr, const
 from memhammer.lower.addresses import slot_offset
 from memhammer.lower.context import Context
 from memhammer.lower.evaluate import Evaluator
+from memhammer.lower.lane_products import add_products
 from memhammer.lower.reductions import accumulate
 from memhammer.lower.registers import Registers
 from memhammer.plan import products, wgmma
@@ -24,7 +25,7 @@ Point = dict[Expr, int]
 _GAIN, _GAIN_LIMIT = 1024, 64
 
 
-class _Multiplier:
+class Multiplier:
     def __init__(
         self, context: Context, product: Product, nest: Nest, evaluator: Evaluator
     ) -> None:
@@ -123,15 +124,24 @@ class _Multiplier:
             sums[self.name(corner)] = corner, d
         for corner, d in sums.values():
             for slot, point in enumerate(self.slots(instruction.d, corner)):
-                guard = self.evaluator.value(self.nest.guard, self.batch(instruction.d), point)
-                name, value = self.name(point), ops.extract(d, slot)
+                value = ops.extract(d, slot)
                 if inverse_gain:
-                    old = ops.cast(tile.get(name), "float32")
+                    old = ops.cast(tile.get(self.name(point)), "float32")
                     value = ops.call("fma", "float32", value, inverse_gain, old)
-                value = ops.cast(value, tile.buffer.dtype)
-                tile.set(
-                    name, value if guard is ops.TRUE else ops.select(guard, value, tile.get(name))
-                )
+                self.store(tile, point, value)
+
+    def by_each_lane(self, tile: Registers) -> None:
+        d = self.tiling.instruction.d
+        points = {self.name(p): p for corner in self.corners("mn") for p in self.slots(d, corner)}
+        sums = {name: ops.cast(tile.get(name), "float32") for name in points}
+        add_products(self, sums)
+        for name, point in points.items():
+            self.store(tile, point, sums[name])
+
+    def store(self, tile: Registers, point: Point, value: Expr) -> None:
+        guard = self.evaluator.value(self.nest.guard, self.batch(self.tiling.instruction.d), point)
+        name, value = self.name(point), ops.cast(value, tile.buffer.dtype)
+        tile.set(name, value if guard is ops.TRUE else ops.select(guard, value, tile.get(name)))
 
     def by_wgmma(self, tile: Registers) -> None:
         instruction, emitter = self.tiling.instruction, self.context.emitter
@@ -211,11 +221,9 @@ class _Multiplier:
 
 
 def multiply(context: Context, product: Product, nest: Nest, evaluator: Evaluator) -> None:
-    multiplier = _Multiplier(context, product, nest, evaluator)
+    multiplier = Multiplier(context, product, nest, evaluator)
     assert product.map.layout
-    accumulate(
-        context,
-        nest,
-        product.map.layout,
-        multiplier.by_wgmma if product.is_wgmma else multiplier.by_each_wave,
-    )
+    add_into = multiplier.by_wgmma if product.is_wgmma else multiplier.by_each_wave
+    if product.tiling.instruction.is_by_lanes:
+        add_into = multiplier.by_each_lane
+    accumulate(context, nest, product.map.layout, add_into)

@@ -140,7 +140,7 @@ def _check_sizes(body: Body, lane_bits: int) -> None:
 
 def _check_unrolling(work: Work) -> None:
     count = work.map.count
-    if isinstance(work, Product):
+    if isinstance(work, Product) and not work.tiling.instruction.is_by_lanes:
         count //= work.tiling.instruction.d.count * work.tiling.instruction.size("k")
     if count > MOST_OPERATIONS:
         cause = f"it unrolls to {count} operations in each lane, and the limit is {MOST_OPERATIONS}"

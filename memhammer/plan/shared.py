@@ -20,7 +20,7 @@ from memhammer.layout import Layout, Swizzle
 from memhammer.plan import products, vectors, wgmma
 from memhammer.plan.conflicts import BankSearch, Probe
 from memhammer.plan.layouts import Layouts
-from memhammer.plan.steps import Access, Product, SharedTile, Work
+from memhammer.plan.steps import Access, Product, SharedTile, Tiling, Work
 from memhammer.plan.threads import Batch, Threads
 from memhammer.plan.works import Dealer
 
@@ -52,11 +52,25 @@ def choose_inner_dims(
         tilings = [(nest, layouts.tilings[nest]) for nest in found if nest in layouts.tilings]
         for_wgmma = any(wgmma.suits(*pair, threads, arch) for pair in tilings)
         others = [dim for dim, size in enumerate(tile.extents) if size > 1 and dim != inner[tile]]
-        if others and not for_wgmma and any(nest.tiles() for nest in found):
+        if len(paired := _dims_of_pairs(tile, tilings)) == 1:
+            (inner[tile],) = paired
+        elif others and not for_wgmma and any(nest.tiles() for nest in found):
             fragments = [a for a, _ in accesses(tile, inner[tile]) if a.map.layout]
             if not all(a.collective or a.size == vectors.WIDEST for a in fragments):
                 inner[tile] = min([inner[tile], *others], key=functools.partial(cost, tile))
     return inner
+
+
+def _dims_of_pairs(tile: Buffer, tilings: list[tuple[Nest, Tiling]]) -> set[int]:
+    """Without matrix units, a lane takes each factor in pairs along the product's depth."""
+    return {
+        dim
+        for nest, tiling in tilings
+        for source in nest.sources
+        if source.value is tile and tiling.instruction.is_by_lanes
+        for dim, index in enumerate(source.args)
+        if tiling.axes["k"] in index.vars
+    }
 
 
 def instructions(access: Access) -> float:

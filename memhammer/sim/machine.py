@@ -187,6 +187,8 @@ class Machine:
                 return waves.shuffle(threads, *given)
             case intrinsics.SHUFFLE_XOR:
                 return waves.shuffle(threads, given[0], threads.lane ^ given[1])
+            case intrinsics.QUAD_BROADCAST:
+                return waves.shuffle(threads, given[0], threads.lane & ~3 | given[1])
             case intrinsics.ANY:
                 return np.repeat(threads.by_wave(given[0] & mask).any(1), threads.wave_size)
         raise SimulationError(f"{self.arch.name} has no '{name}'")

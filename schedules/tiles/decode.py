@@ -85,6 +85,9 @@ _RDNA3 = (
     replace(_WIDE, dot_keys=8),
     replace(_WIDE, stages=1, dot_keys=4),
 )
+# Without matrix units a row of padding costs as much as a real one.
+_RDNA2 = tuple(replace(tiles, rows=8) for tiles in _RDNA3)
+_GCN5 = (_RDNA3[0], replace(_WIDE, slices=2, dot_keys=16), *_RDNA3[2:])
 _RDNA4 = (replace(_DIRECT, heads=2, dot_keys=16), replace(_DIRECT, dot_keys=16), *_RDNA3[2:])
 _AMPERE = (replace(_DIRECT, keys=32), _DIRECT, replace(_SHARED, slices=2), _WIDE)
 _HOPPER = (
@@ -110,9 +113,11 @@ class _Family(NamedTuple):
 
 
 _FAMILIES = {
+    "gcn5": _Family(_GCN5, 60, few_registers=True),
     "cdna2": _Family(_CDNA, 104),
     "cdna3": _Family(_CDNA, 304),
     "cdna4": _Family(_CDNA, 256),
+    "rdna2": _Family(_RDNA2, 40, few_registers=True),
     "rdna3": _Family(_RDNA3, 40, few_registers=True),
     "rdna4": _Family(_RDNA4, 64, few_registers=True),
     "ampere": _Family(_AMPERE, 108),
@@ -127,7 +132,7 @@ def decode_tiles(
 ) -> DecodeTiles:
     """`heavy` says that options or the cache's layout need registers of their own."""
     chip = lookup(arch)
-    family = _FAMILIES[chip.family]
+    family = chip.pick(_FAMILIES)
     table = family.ungrouped if group == 1 and family.ungrouped else family.tiles
     tiles = table[bisect.bisect_left(_HEAD_SIZES, head_size)]
     if heavy and family.few_registers:
@@ -151,7 +156,7 @@ def decode_tiles(
 
 
 def simulated_compute_units(arch: str) -> int:
-    return _FAMILIES[lookup(arch).family].compute_units
+    return lookup(arch).pick(_FAMILIES).compute_units
 
 
 class Split(NamedTuple):

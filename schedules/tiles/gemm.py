@@ -40,7 +40,7 @@ class GemmTiles:
             {"band": max(self.band // 2, 1)},
         )
         varied = (dataclasses.replace(self, **change) for change in changes)
-        return list(dict.fromkeys([self, *_HALF[lookup(arch).family], *varied]))
+        return list(dict.fromkeys([self, *lookup(arch).pick(_HALF), *varied]))
 
 
 _CDNA = (GemmTiles(2, 64, 64, 64, 2, 2), GemmTiles(2, 32, 32, 64, 2, 2))
@@ -69,7 +69,7 @@ def gemm_tiles(arch: str, dtype: str, batch: int, m: int, n: int, wide: bool) ->
     """
     if dtype == "float32" or not wide:
         return _SINGLE if dtype == "float32" else _NARROW
-    options = _HALF[lookup(arch).family]
+    options = lookup(arch).pick(_HALF)
     for tiles in options[:-1]:
         rows, columns, _ = tiles.shape
         count = -(-m // rows) * -(-n // columns)

@@ -76,6 +76,12 @@ _TABLES = {
     "cdna2": _CDNA,
     "cdna3": _CDNA,
     "cdna4": {**_CDNA, 256: (_amd(4, 32, 32), _amd(4, 16, 32))},
+    "rdna2": {
+        64: (_amd(4, 16, 32), _amd(4, 16, 16)),
+        128: (_amd(4, 16, 16),),
+        256: (_amd(4, 16, 16, 1, shared_queries=True),),
+        512: _RDNA_512,
+    },
     "rdna3": {
         128: (_amd(4, 16, 32), _amd(4, 16, 16)),
         192: (_amd(4, 16, 16, shared_queries=True),),
@@ -112,7 +118,7 @@ def attention_tiles(
 
     `heavy` options load, convert or compute much; a `plain` kernel has no options at all.
     """
-    table = _TABLES[lookup(arch).family]
+    table = lookup(arch).pick(_TABLES)
     limit = min(limit for limit in table if limit >= max(size, value_size))
     tiles = table[limit][-1 if heavy else 0]
     parts = -(-value_size * tiles.value_parts // limit)

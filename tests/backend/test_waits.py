@@ -5,7 +5,7 @@ import pytest
 import tvm
 
 import memhammer as mh
-from memhammer.arch import AMD_FAMILIES, lookup
+from memhammer.arch import AMD_FAMILIES, OLDER_FAMILIES, lookup
 from memhammer.backend.amd_waits import barrier_note, check_waits
 from memhammer.backend.amdgpu import AmdGenerator
 from memhammer.compiler import start_build
@@ -36,7 +36,7 @@ GLOBAL, RING = barrier_note(publishes_global=True), barrier_note(copies_in_fligh
 FAR = "s_add_u32 s0, s0, (.LBB0_1-.Lpost_getpc0)&4294967295 | s_setpc_b64 s[0:1]"
 
 
-@pytest.mark.parametrize("arch", AMD_FAMILIES)
+@pytest.mark.parametrize("arch", [*AMD_FAMILIES, *OLDER_FAMILIES])
 @pytest.mark.parametrize("tile", "SG")
 def test_a_barrier_at_the_head_of_a_loop_passes_the_check(arch, tile):
     assembly = start_build(parse(ROTATE.format(tile=tile)), arch).assembly

@@ -10,7 +10,7 @@ import pytest
 import tvm
 
 import memhammer as mh
-from memhammer.arch import AMD_FAMILIES, lookup
+from memhammer.arch import AMD_FAMILIES, OLDER_FAMILIES, lookup
 from tests.compiler.test_copies import PRODUCT
 from tests.compiler.tiles import Lowered, data, program
 from tests.support import ARCHS, parse, simulated
@@ -39,7 +39,7 @@ def attention(tmp_path_factory):
 @pytest.mark.parametrize(
     ("arch", "sizes", "dtype"),
     [
-        *((arch, USUAL, "float16") for arch in (*AMD_FAMILIES, "sm_80", "sm_90a")),
+        *((arch, USUAL, "float16") for arch in (*AMD_FAMILIES, *OLDER_FAMILIES, "sm_80", "sm_90a")),
         *((arch, "1, 32, 8, 2, 32, 16", "bfloat16") for arch in ARCHS),
         *((arch, "1, 96, 48, 1, 16, 48", "float16") for arch in ("gfx950", "gfx1201", "sm_90")),
         *((arch, "1, 128, 1, 8, 16, 64", "bfloat16") for arch in ("gfx90a", "gfx1100", "sm_90a")),

@@ -127,5 +127,5 @@ def test_an_assumption_about_memory_is_refused():
 
 
 def test_an_unknown_architecture_lists_the_known_ones():
-    with pytest.raises(mh.CompileError, match=r"gfx906.*gfx942"):
-        mh.lower(program("B[0, 0] = A[0, 0]", ARGUMENTS), "gfx906")
+    with pytest.raises(mh.CompileError, match=r"gfx803.*gfx942"):
+        mh.lower(program("B[0, 0] = A[0, 0]", ARGUMENTS), "gfx803")

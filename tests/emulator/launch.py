@@ -20,7 +20,7 @@ from tests.emulator.wave import Step, Wave
 
 # Target prefix -> the emulator's decoder and the only wave size it has for it.
 _FAMILIES = {
-    "gfx90a": ("cdna", 64),
+    "gfx90": ("cdna", 64),  # what gfx906 and gfx908 share with CDNA 2 is encoded alike
     "gfx94": ("cdna", 64),
     "gfx95": ("cdna", 64),
     "gfx11": ("rdna3", 32),
@@ -131,6 +131,10 @@ def run_hsaco(
         state = init_wave(entry, first_thread, *rest)
         if family == "rdna4":  # TTMP8[29:25] is the wave's index in its workgroup
             state._write_sgpr(116, first_thread // wave << 25)
+        if loaded.target in ("gfx906", "gfx908"):  # a register for each axis of the thread's index
+            for lane in range(min(wave, math.prod(block) - first_thread)):
+                for axis, index in enumerate(np.unravel_index(first_thread + lane, block, "F")):
+                    state._write_vgpr(axis, lane, int(index))
         state._write_sgpr(248, 0x3E22F983)  # the constant 1 / 2 pi, which HW_ID has overwritten
         places[state.sgpr_buf._buf.va_addr] = divmod(
             next(started), math.ceil(math.prod(block) / wave)

@@ -14,6 +14,7 @@ _MFMA_WIDE = {
     0x37: (32, 16, "bf16"),
 }
 _MATRIX_OPS = {
+    "gfx908": _MFMA | {0x6C: (32, 4, "bf16"), 0x6D: (16, 8, "bf16")},
     "gfx90a": _MFMA | {0x66: (32, 8, "bf16"), 0x67: (16, 16, "bf16")},
     "gfx94": _MFMA_942,
     "gfx95": _MFMA_942 | _MFMA_WIDE,
@@ -36,6 +37,7 @@ def matrix_step(word: int, target: str, size: int) -> tuple[str, Step]:
     copies = 2 if target.startswith("gfx11") else 1
     groups, count = size // m, m * m // size
     acc_a, acc_b, acc_c = (bits(word, i, 1) if size == 64 else 0 for i in (59, 60, 15))
+    acc_c |= target == "gfx908"  # whose sums are always in accumulator registers
     group, column = np.divmod(np.arange(size)[:, None], m)
     register = np.arange(count)
     if copies == 2:

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import memhammer as mh
-from memhammer.arch import AMD_FAMILIES
+from memhammer.arch import AMD_FAMILIES, OLDER_FAMILIES
 
-ARCHITECTURES = (*AMD_FAMILIES, "sm_80", "sm_90a")
+ARCHITECTURES = (*AMD_FAMILIES, "sm_80", "sm_90a", *OLDER_FAMILIES)
 FAILURES = ("wrong", "internal error", "timeout")
 VERDICTS = ("right", "warned", "refused", *FAILURES)  # a warned program is right as well
 _MOST_MEMORY = 6 << 30
