@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import json
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Protocol
 
+from memhammer.arch import Arch
 from memhammer.errors import CompileError
+from memhammer.frontend import Kernel
 from memhammer.ir import dtypes, intrinsics, ops, probes
 from memhammer.ir.expr import Buffer, Expr, const, var
 from memhammer.ir.lowered import ARCH, SIGNATURE, symbols_of
@@ -16,36 +19,55 @@ from memhammer.lower.naming import name_common_values, without_unused
 from memhammer.lower.steps import write_body
 from memhammer.plan import Plan
 
-__all__ = ["lower_plan"]
+__all__ = ["as_kernel", "formula", "lower_plan"]
 
 _RESERVED = ("main",)  # ptxas and linkers treat it as a program's entry
 
 
+class Arguments(Protocol):
+    """What a kernel's statements have made of its global buffers."""
+
+    flat: dict[Buffer, Buffer]
+    alignment: dict[Buffer, int]  # in bytes, that the widest access needs
+    written: set[Buffer]
+
+
 def lower_plan(plan: Plan) -> Function:
-    """Arguments become flat buffers, followed by the sizes and strides that they carried."""
-    source, context = plan.kernel.function, Context(plan)
+    context = Context(plan)
     write_body(context, plan.body)
     tiles = [*(context.flat[tile] for tile in plan.shared), *context.holders.values()]
     indices, lets = _thread_indices(plan)
-    waits = [Effect(ops.call(intrinsics.AWAIT_STREAM, "void"))] * _launches_early(plan)
-    body: Body = (*map(Alloc, tiles), *lets, *waits, *context.emitter.body)
-    body, probe_attrs = probes.stores_as_calls(body)
+    body = (*map(Alloc, tiles), *lets, *context.emitter.body)
+    return as_kernel(plan.kernel, plan.arch, indices, body, context)
+
+
+def as_kernel(
+    kernel: Kernel, arch: Arch, indices: Mapping[str, Expr], body: Body, arguments: Arguments
+) -> Function:
+    """Put one thread's statements in their grid.
+
+    Arguments become flat buffers, followed by the sizes and strides that they carried.
+    """
+    source, early = kernel.function, _launches_early(kernel.function, arch)
+    waits = [Effect(ops.call(intrinsics.AWAIT_STREAM, "void"))] * early
+    body, probe_attrs = probes.stores_as_calls((*waits, *body))
     body = fuse_multiply_adds(name_common_values(without_unused(body)))
-    for thread, index in reversed(indices.items()):
+    for thread, index in reversed(list(indices.items())):
         body = (For(index, const(index.extent), thread, body=body),)
-    for thread, (index, extent) in reversed(list(plan.kernel.grid.items())):
+    for thread, (index, extent) in reversed(list(kernel.grid.items())):
         body = (For(index, extent, thread, body=body),)
-    params = [context.flat[p] if isinstance(p, Buffer) else p for p in source.params]
-    attrs = {ARCH: plan.arch.name, SIGNATURE: json.dumps(_signature(plan, context)), **probe_attrs}
+    params = [arguments.flat[p] if isinstance(p, Buffer) else p for p in source.params]
+    signature = _signature(kernel, arguments, early)
+    attrs = {ARCH: arch.name, SIGNATURE: json.dumps(signature), **probe_attrs}
     name = source.name + "_kernel" * (source.name in _RESERVED)
     return Function(name, (*params, *symbols_of(source)), body, source.assumptions, attrs)
 
 
-def _launches_early(plan: Plan) -> bool:
-    wanted = plan.kernel.function.attrs.get("early_launch", False)
+def _launches_early(source: Function, arch: Arch) -> bool:
+    wanted = source.attrs.get("early_launch", False)
     if (wanted := getattr(wanted, "value", wanted)) not in (False, True):
         raise CompileError(f"early_launch is {wanted!r}", "use True or False")
-    return plan.arch.early_launch and bool(wanted)
+    return arch.early_launch and bool(wanted)
 
 
 def _thread_indices(plan: Plan) -> tuple[dict[str, Expr], list[Let]]:
@@ -58,26 +80,27 @@ def _thread_indices(plan: Plan) -> tuple[dict[str, Expr], list[Let]]:
     return indices, lets
 
 
-def _formula(expr: Expr) -> Any:
+def formula(expr: Expr) -> Any:
+    """An expression that is known at launch, as `memhammer.runtime.formulas` reads it."""
     if expr.op in ("const", "var"):
         return expr.value
     if expr.op == "sum":
         products = (
-            ["mul", c, _formula(atom)] for atom, c in zip(expr.args, expr.value[0], strict=True)
+            ["mul", c, formula(atom)] for atom, c in zip(expr.args, expr.value[0], strict=True)
         )
         return ["add", expr.value[1], *products]
     if expr.op != "cast":
-        return [expr.op, *map(_formula, expr.args)]
+        return [expr.op, *map(formula, expr.args)]
     (value,), (least, greatest) = expr.args, dtypes.limits(expr.dtype)
     # A grid too large for an int32 is refused at launch, so only other types need to wrap.
     if expr.dtype in dtypes.INDEX_TYPES or (least <= value.lo and value.hi <= greatest):
-        return _formula(value)
-    return ["add", least, ["floormod", ["add", -least, _formula(value)], greatest - least + 1]]
+        return formula(value)
+    return ["add", least, ["floormod", ["add", -least, formula(value)], greatest - least + 1]]
 
 
-def _signature(plan: Plan, context: Context) -> dict[str, Any]:
+def _signature(kernel: Kernel, arguments: Arguments, early: bool) -> dict[str, Any]:
     """What the runtime checks and computes before a launch; see `memhammer.runtime.signature`."""
-    source = plan.kernel.function
+    source = kernel.function
 
     def describe(param: Buffer | Expr) -> dict[str, Any]:
         if isinstance(param, Expr):
@@ -85,19 +108,19 @@ def _signature(plan: Plan, context: Context) -> dict[str, Any]:
         return {
             "name": param.name,
             "dtype": param.dtype,
-            "shape": [_formula(size) for size in param.shape],
-            "strides": [_formula(stride) for stride in param.strides],
-            "align": context.alignment.get(param, 1),
-            "written": param in context.written,
+            "shape": [formula(size) for size in param.shape],
+            "strides": [formula(stride) for stride in param.strides],
+            "align": arguments.alignment.get(param, 1),
+            "written": param in arguments.written,
         }
 
-    grid = plan.kernel.grid
+    grid = kernel.grid
     return {
         "params": [describe(param) for param in source.params],
         "symbols": [describe(symbol) for symbol in symbols_of(source)],
-        "assumptions": [_formula(condition) for condition in source.assumptions],
+        "assumptions": [formula(condition) for condition in source.assumptions],
         "grid": [
-            _formula(grid[f"blockIdx.{x}"][1]) if f"blockIdx.{x}" in grid else 1 for x in "xyz"
+            formula(grid[f"blockIdx.{x}"][1]) if f"blockIdx.{x}" in grid else 1 for x in "xyz"
         ],
-        "early": _launches_early(plan),
+        "early": early,
     }

@@ -38,7 +38,7 @@ class Context:
         probes = (buffer for buffer in self.written if isinstance(buffer, ProbeBuffer))
         for param in (*plan.kernel.function.params, *probes):
             if isinstance(param, Buffer):
-                self.flat[param] = dataclasses.replace(param, shape=(_span(param),), strides=())
+                self.flat[param] = flat_argument(param)
         self.alignment: dict[Buffer, int] = {}  # that the widest access to each argument needs
         self.holders: dict[Hashable, Buffer] = {}
         self.aside: dict[tuple[Expr, bool], Buffer] = {}  # holders that a "peek" fills
@@ -61,6 +61,10 @@ class Context:
             return self.flat[buffer], global_offset(buffer, indices)
         tile = self.plan.shared[buffer]
         return self.flat[buffer], shared_offset(tile, indices) + slot_offset(tile, bindings)
+
+
+def flat_argument(buffer: Buffer) -> Buffer:
+    return dataclasses.replace(buffer, shape=(_span(buffer),), strides=())
 
 
 def _span(buffer: Buffer) -> Expr:
