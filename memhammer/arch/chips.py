@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from memhammer.arch import banks, instructions
+from memhammer.arch import banks, byte_instructions, instructions
 from memhammer.arch.banks import Banks
 from memhammer.arch.instructions import CollectiveLoad, MatrixInstruction
 from memhammer.errors import CompileError
@@ -61,7 +61,11 @@ _GCN5 = Arch(
     scalar_loads=True,
 )
 _CDNA1 = replace(
-    _GCN5, name="gfx908", family="cdna1", matrix=instructions.MFMA_CDNA1, product_priority=True
+    _GCN5,
+    name="gfx908",
+    family="cdna1",
+    matrix=instructions.MFMA_CDNA1 + byte_instructions.CDNA2,
+    product_priority=True,
 )
 _CDNA2 = Arch(
     "gfx90a",
@@ -70,14 +74,19 @@ _CDNA2 = Arch(
     64,
     64 * KIB,
     banks.CDNA_BANKS,
-    instructions.MFMA,
+    instructions.MFMA + byte_instructions.CDNA2,
     dot2=("float16",),
     product_priority=True,
     products_flush=True,
     scalar_loads=True,
 )
 _CDNA3 = replace(
-    _CDNA2, name="gfx942", family="cdna3", products_flush=False, fp8=("float8_e4m3fnuz",)
+    _CDNA2,
+    name="gfx942",
+    family="cdna3",
+    matrix=instructions.MFMA + byte_instructions.CDNA3,
+    products_flush=False,
+    fp8=("float8_e4m3fnuz",),
 )
 _CDNA4 = replace(
     _CDNA3,
@@ -85,7 +94,7 @@ _CDNA4 = replace(
     family="cdna4",
     lds_bytes=160 * KIB,
     banks=banks.CDNA4_BANKS,
-    matrix=instructions.MFMA_DOUBLE_K + instructions.MFMA,
+    matrix=instructions.MFMA_DOUBLE_K + instructions.MFMA + byte_instructions.CDNA4,
     collective_loads=instructions.DS_READ_TRANSPOSED,
     dot2=("float16", "bfloat16"),
     fp8=_OCP_FP8,
@@ -112,7 +121,7 @@ _RDNA3 = Arch(
     32,
     64 * KIB,
     banks.RDNA3_BANKS,
-    instructions.WMMA_RDNA3,
+    instructions.WMMA_RDNA3 + byte_instructions.RDNA3,
     dot2=("float16", "bfloat16"),
     scalar_loads=True,
     features=frozenset({"row_xmask", "permlanex16", "store_counter"}),
@@ -122,7 +131,7 @@ _RDNA4 = replace(
     name="gfx1201",
     family="rdna4",
     banks=banks.PLAIN_BANKS,
-    matrix=instructions.WMMA_RDNA4,
+    matrix=instructions.WMMA_RDNA4 + byte_instructions.RDNA4,
     fp8=_OCP_FP8,
     features=_RDNA3.features | {"split_counters"},
 )
@@ -133,13 +142,19 @@ _AMPERE = Arch(
     32,
     163 * KIB,
     banks.PLAIN_BANKS,
-    instructions.MMA_SYNC,
+    instructions.MMA_SYNC + byte_instructions.AMPERE,
     collective_loads=instructions.LDMATRIX,
     async_copy_bytes=(4, 8, 16),
     flushing_functions=("exp2", "reciprocal"),
 )
 _HOPPER = replace(
-    _AMPERE, name="sm_90", family="hopper", lds_bytes=227 * KIB, early_launch=True, fp8=_OCP_FP8
+    _AMPERE,
+    name="sm_90",
+    family="hopper",
+    lds_bytes=227 * KIB,
+    matrix=instructions.MMA_SYNC + byte_instructions.HOPPER,
+    early_launch=True,
+    fp8=_OCP_FP8,
 )
 
 ARCHITECTURES = {

@@ -29,13 +29,13 @@ class Fragment:
         )
 
 
-def _fragment(lanes: str, slots: str) -> Fragment:
+def fragment(lanes: str, slots: str) -> Fragment:
     return Fragment(_bits(lanes), _bits(slots))
 
 
 @dataclass(frozen=True)
 class MatrixInstruction:
-    """d[m, n] = a[m, k] * b[k, n] + c[m, n], with c and d in float32."""
+    """d[m, n] = a[m, k] * b[k, n] + c[m, n]."""
 
     name: str
     dtype: str
@@ -44,6 +44,12 @@ class MatrixInstruction:
     d: Fragment
     symbol: str  # the LLVM intrinsic or the PTX instruction; empty if there is none
     carrier: str  # the LLVM type of an operand's elements
+    accumulator: str = "float32"  # the type of c and d
+    other_dtype: str = ""  # of b, if it differs from a's
+
+    @property
+    def dtypes(self) -> tuple[str, str]:
+        return self.dtype, self.other_dtype or self.dtype
 
     @property
     def is_by_lanes(self) -> bool:
@@ -51,13 +57,13 @@ class MatrixInstruction:
         return not self.symbol
 
     def size(self, role: str) -> int:
-        fragment = self.a if role in "mk" else self.b
-        return 1 << sum(r == role for r, _ in fragment.lanes + fragment.slots)
+        held = self.a if role in "mk" else self.b
+        return 1 << sum(r == role for r, _ in held.lanes + held.slots)
 
 
 @dataclass(frozen=True)
 class CollectiveLoad:
-    """Each lane names a run of 16-bit elements in shared memory, and the wave deals them out.
+    """Each lane names a run of elements in shared memory, and the wave deals them out.
 
     What lands in a lane's slot is chosen by bits of that lane ("l") and slot ("s"): `element` gives
     its position in a run, and `source` the lane that named the run.
@@ -67,6 +73,7 @@ class CollectiveLoad:
     element: tuple[RoleBit, ...]
     source: tuple[RoleBit, ...]
     symbol: str
+    element_bytes: int = 2
 
     @property
     def count(self) -> int:
@@ -84,21 +91,21 @@ def _both_types(
     )
 
 
-_MFMA_16_RESULT = _fragment("n0 n1 n2 n3 m2 m3", "m0 m1")
-_MFMA_32_RESULT = _fragment("n0 n1 n2 n3 n4 m2", "m0 m1 m3 m4")
+MFMA_16_RESULT = fragment("n0 n1 n2 n3 m2 m3", "m0 m1")
+MFMA_32_RESULT = fragment("n0 n1 n2 n3 n4 m2", "m0 m1 m3 m4")
 
 MFMA = (
     *_both_types(
         "mfma_32x32x8",
-        _fragment("m0 m1 m2 m3 m4 k2", "k0 k1"),
-        _MFMA_32_RESULT,
+        fragment("m0 m1 m2 m3 m4 k2", "k0 k1"),
+        MFMA_32_RESULT,
         "mfma.f32.32x32x8f16",
         "mfma.f32.32x32x8bf16.1k",
     ),
     *_both_types(
         "mfma_16x16x16",
-        _fragment("m0 m1 m2 m3 k2 k3", "k0 k1"),
-        _MFMA_16_RESULT,
+        fragment("m0 m1 m2 m3 k2 k3", "k0 k1"),
+        MFMA_16_RESULT,
         "mfma.f32.16x16x16f16",
         "mfma.f32.16x16x16bf16.1k",
     ),
@@ -107,26 +114,26 @@ MFMA = (
 MFMA_CDNA1 = (
     *(instruction for instruction in MFMA if instruction.dtype == "float16"),
     *(
-        _both_types(f"mfma_{shape}", _fragment(lanes, "k0"), d, "", f"mfma.f32.{shape}bf16")[1]
+        _both_types(f"mfma_{shape}", fragment(lanes, "k0"), d, "", f"mfma.f32.{shape}bf16")[1]
         for shape, lanes, d in (
-            ("32x32x4", "m0 m1 m2 m3 m4 k1", _MFMA_32_RESULT),
-            ("16x16x8", "m0 m1 m2 m3 k1 k2", _MFMA_16_RESULT),
+            ("32x32x4", "m0 m1 m2 m3 m4 k1", MFMA_32_RESULT),
+            ("16x16x8", "m0 m1 m2 m3 k1 k2", MFMA_16_RESULT),
         )
     ),
 )
 MFMA_DOUBLE_K = (
     *_both_types(
         "mfma_32x32x16",
-        _fragment("m0 m1 m2 m3 m4 k3", "k0 k1 k2"),
-        _MFMA_32_RESULT,
+        fragment("m0 m1 m2 m3 m4 k3", "k0 k1 k2"),
+        MFMA_32_RESULT,
         "mfma.f32.32x32x16.f16",
         "mfma.f32.32x32x16.bf16",
         "bfloat",
     ),
     *_both_types(
         "mfma_16x16x32",
-        _fragment("m0 m1 m2 m3 k3 k4", "k0 k1 k2"),
-        _MFMA_16_RESULT,
+        fragment("m0 m1 m2 m3 k3 k4", "k0 k1 k2"),
+        MFMA_16_RESULT,
         "mfma.f32.16x16x32.f16",
         "mfma.f32.16x16x32.bf16",
         "bfloat",
@@ -134,15 +141,15 @@ MFMA_DOUBLE_K = (
 )
 WMMA_RDNA3 = _both_types(
     "wmma_16x16x16",
-    _fragment("m0 m1 m2 m3 -", "k0 k1 k2 k3"),
-    _fragment("n0 n1 n2 n3 m0", "m1 m2 m3"),
+    fragment("m0 m1 m2 m3 -", "k0 k1 k2 k3"),
+    fragment("n0 n1 n2 n3 m0", "m1 m2 m3"),
     "wmma.f32.16x16x16.f16.v8f32.v16f16",
     "wmma.f32.16x16x16.bf16.v8f32.v16i16",
 )
 WMMA_RDNA4 = _both_types(
     "wmma_16x16x16",
-    _fragment("m0 m1 m2 m3 k2", "k0 k1 k3"),
-    _fragment("n0 n1 n2 n3 m3", "m0 m1 m2"),
+    fragment("m0 m1 m2 m3 k2", "k0 k1 k3"),
+    fragment("n0 n1 n2 n3 m3", "m0 m1 m2"),
     "wmma.f32.16x16x16.f16.v8f32.v8f16",
     "wmma.f32.16x16x16.bf16.v8f32.v8i16",
 )
@@ -150,9 +157,9 @@ MMA_SYNC = tuple(
     MatrixInstruction(
         f"mma_16x8x16_{short}",
         dtype,
-        _fragment("k1 k2 m0 m1 m2", "k0 m3 k3"),
-        _fragment("k1 k2 n0 n1 n2", "k0 k3"),
-        _fragment("n1 n2 m0 m1 m2", "n0 m3"),
+        fragment("k1 k2 m0 m1 m2", "k0 m3 k3"),
+        fragment("k1 k2 n0 n1 n2", "k0 k3"),
+        fragment("n1 n2 m0 m1 m2", "n0 m3"),
         f"mma.sync.aligned.m16n8k16.row.col.f32.{short}.{short}.f32",
         "i32",
     )
@@ -167,8 +174,8 @@ def lane_products(wave: int) -> tuple[MatrixInstruction, ...]:
     """
     count = wave.bit_length() - 3  # lane bits above those of a quad
     columns = " ".join(f"n{bit}" for bit in range(count))
-    a = _fragment("m1 m2" + " -" * count, "k0 k1 k2 m0")
-    b, d = _fragment(f"k1 k2 {columns}", "k0"), _fragment(f"m1 m2 {columns}", "m0")
+    a = fragment("m1 m2" + " -" * count, "k0 k1 k2 m0")
+    b, d = fragment(f"k1 k2 {columns}", "k0"), fragment(f"m1 m2 {columns}", "m0")
     return (
         MatrixInstruction("dot2_f16", "float16", a, b, d, "", ""),
         MatrixInstruction("fma_bf16", "bfloat16", a, b, d, "", ""),
@@ -181,6 +188,13 @@ LDMATRIX = (
         _bits("s0 l0 l1"),
         _bits("l2 l3 l4 s1 s2"),
         "llvm.nvvm.ldmatrix.sync.aligned.m8n8.x4.b16.p3",
+    ),
+    CollectiveLoad(
+        "load_matrix_of_bytes",
+        _bits("s0 s1 l0 l1"),
+        _bits("l2 l3 l4 s2 s3"),
+        "llvm.nvvm.ldmatrix.sync.aligned.m8n8.x4.b16.p3",
+        element_bytes=1,
     ),
     CollectiveLoad(
         "load_matrix_transposed",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from memhammer.arch import MatrixInstruction
 from memhammer.backend.arithmetic import Value, i32
 from memhammer.backend.llvm import Generator
 from memhammer.ir import fp8
@@ -50,6 +51,20 @@ class AmdConversions(Generator):
             pair = floats[first : first + 2]
             word = self.call("i32", symbol, pair[0], pair[-1], word, self.constant(first, "bool"))
         return word
+
+    def multiply_bytes(self, instruction: MatrixInstruction, a: Value, b: Value, c: Value) -> Value:
+        symbol = instruction.symbol
+        if "iu8" in symbol:
+            signed, clamps = self.constant(True, "bool"), self.constant(False, "bool")
+            return self.call(c.type, symbol, signed, a, signed, b, c, clamps)
+        if "wmma" in symbol:
+            return self.call(c.type, symbol, a, b, c)
+        if "f8f6f4" in symbol:  # scales of 0 select the form that has none
+            formats = (i32(int(dtype == fp8.E5M2)) for dtype in instruction.dtypes)
+            return self.call(c.type, symbol, a, b, c, *formats, *[i32(0)] * 4)
+        if instruction.a.count == 8:
+            a, b = self.bitcast(a, "i64"), self.bitcast(b, "i64")
+        return self.call(c.type, symbol, a, b, c, *[i32(0)] * 3)
 
     def _clamped(self, value: Value, limit: float) -> Value:
         """A minimum and a maximum would lose a NaN."""

@@ -188,6 +188,8 @@ class AmdGenerator(AmdLanes, AmdConversions):
         return any(effect.value.value == intrinsics.COPY_IN_ORDER for effect in effects)
 
     def _matrix(self, instruction: MatrixInstruction, a: Value, b: Value, c: Value) -> Value:
+        if dtypes.size(instruction.dtype) == 1:
+            return self.multiply_bytes(instruction, a, b, c)
         a, b = (self.bitcast(x, f"<{instruction.a.count} x {instruction.carrier}>") for x in (a, b))
         modifiers = [i32(0)] * 3 * ("mfma" in instruction.name)
         return self.call(c.type, instruction.symbol, a, b, c, *modifiers)

@@ -128,7 +128,7 @@ class NvidiaGenerator(GroupProducts, PtxConversions):
         )
 
     def _matrix(self, instruction: MatrixInstruction, a: Value, b: Value, c: Value) -> Value:
-        inputs = [*self.words(a, instruction.a.count), *self.words(b, instruction.b.count)]
+        inputs = [*self.words(a, 4), *self.words(b, 2)]
         lists = ", ".join([operands(0, 4), operands(4, 4), operands(8, 2), operands(0, 4)])
         text = f"{instruction.symbol} {lists};"
         return self.vector(self.assembly(text, inputs, tied=self.elements(c)))

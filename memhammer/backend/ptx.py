@@ -24,12 +24,14 @@ class InlinePtx(Generator):
         results: int = 0,
         tied: Sequence[Value] = (),
         pure: bool = False,
+        result_type: str = "float",
     ) -> list[Value]:
-        """Float results are numbered first; `tied` values start out in their registers."""
-        results = results or len(tied)
-        floats = ", ".join(["float"] * results)
-        kind = f"{{{floats}}}" if results > 1 else floats or "void"
-        constraints = ["=f"] * results + [_CONSTRAINTS[value.type] for value in inputs]
+        """Results are numbered first; `tied` values start out in their registers."""
+        results, each = results or len(tied), tied[0].type if tied else result_type
+        fields = ", ".join([each] * results)
+        kind = f"{{{fields}}}" if results > 1 else fields or "void"
+        constraints = [f"={_CONSTRAINTS[each]}"] * results
+        constraints += [_CONSTRAINTS[value.type] for value in inputs]
         constraints += [str(i) for i in range(len(tied))] + ["~{memory}"] * (not results)
         code = f'asm {"" if pure else "sideeffect "}"{text}", "{",".join(constraints)}"'
         args = ", ".join(map(str, (*inputs, *tied)))
@@ -37,11 +39,10 @@ class InlinePtx(Generator):
         result = self.make(kind, f"call {kind} {code}({args}) {flags}")
         if results < 2:
             return [result]
-        return [self.make("float", f"extractvalue {result}, {i}") for i in range(results)]
+        return [self.make(each, f"extractvalue {result}, {i}") for i in range(results)]
 
     def words(self, vector: Value, count: int) -> list[Value]:
-        """The registers of `count` 16-bit elements."""
-        return self.elements(self.bitcast(vector, f"<{count // 2} x i32>"))
+        return self.elements(self.bitcast(vector, f"<{count} x i32>"))
 
     def address(self, address: Expr, kind: str) -> tuple[Value, int]:
         """An address as an integer and a constant number of bytes."""

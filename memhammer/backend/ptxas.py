@@ -24,6 +24,6 @@ def assemble(ptx: str, arch: str) -> tuple[bytes, str]:
         done = subprocess.run(command, capture_output=True, text=True, check=False)
         if done.returncode:
             raise CompileError(
-                f"{ptxas} failed: {done.stderr.strip()}", "use ptxas from CUDA 12 or newer"
+                f"{ptxas} failed: {done.stderr.strip()}", "use ptxas from CUDA 12.4 or newer"
             )
         return target.read_bytes(), done.stderr

@@ -64,7 +64,16 @@ def build(
             return paths
 
         if arch.platform == "cuda":
-            target = tvm.target.Target({"kind": "nvptx", "mcpu": arch.name})
+            # A target of kind "nvptx" cannot ask for the PTX version that has mma.sync on fp8.
+            target = tvm.target.Target(
+                {
+                    "kind": "llvm",
+                    "mtriple": "nvptx64-nvidia-cuda",
+                    "mcpu": arch.name,
+                    "mattr": ["+ptx84"],
+                    "vector-width": 128,
+                }
+            )
             with _callback("tvm_callback_libdevice_path", lambda _: libraries()[0]):
                 return STOCK_BUILDERS["nvptx"](module, target)
         # A target of kind "rocm" would insist on an outdated triple.

@@ -6,9 +6,11 @@ from collections.abc import Sequence
 
 from memhammer.backend.arithmetic import Value, i32
 from memhammer.backend.ptx import InlinePtx, operands
+from memhammer.backend.ptx_conversions import FP8_NAMES
 from memhammer.ir import dtypes, intrinsics
 from memhammer.ir.expr import Expr
 
+_TYPES = {"float16": "f16", "bfloat16": "bf16", "int8": "s8", **FP8_NAMES}
 _SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}  # by a panel's width in bytes
 
 
@@ -27,7 +29,7 @@ class GroupProducts(InlinePtx):
         )
         registers = [(address.value, address.args[0]) for address in args[count:]]
         adds = name != intrinsics.WGMMA or args[0].value
-        old = [self.load(*register, "float32") for register in registers if adds]
+        old = [self.load(*register, register[0].dtype) for register in registers if adds]
         if name == intrinsics.WGMMA:
             new = self._product(
                 dict(zip(intrinsics.WGMMA_ARGUMENTS, args, strict=False)), old, len(registers)
@@ -39,7 +41,7 @@ class GroupProducts(InlinePtx):
             if name == intrinsics.WGMMA_FENCE:
                 self.assembly("wgmma.fence.sync.aligned;")
         for register, value in zip(registers, new, strict=False):
-            self.store(*register, value, "float32")
+            self.store(*register, value, register[0].dtype)
         return new[0]
 
     def _product(self, given: dict[str, Expr], old: list[Value], count: int) -> list[Value]:
@@ -48,13 +50,17 @@ class GroupProducts(InlinePtx):
         if a.op == "address":
             inputs, flags = [self._descriptor(a, number["a_width"], number["a_rows"], 16)], "0, "
         else:
-            inputs, flags = self.words(self.expr(a), 8), ""
+            inputs, flags = self.words(self.expr(a), 4), ""
         first = f"${count}" if a.op == "address" else operands(count, 4)
         inputs.append(self._descriptor(b, number["b_width"], number["b_rows"], number["b_panels"]))
-        kind = "f16" if b.value.dtype == "float16" else "bf16"
+        kinds = [dtypes.split(a.dtype)[0] if a.op != "address" else a.value.dtype, b.value.dtype]
+        is_integer, size = kinds[0] == "int8", dtypes.size(kinds[0])
+        types = ".".join(["s32" if is_integer else "f32", *(_TYPES[kind] for kind in kinds)])
+        signs = "" if is_integer else ", 1, 1"
+        transposes = f", {flags}{number['b_transposed']}" if size == 2 else ""
         text = (
-            f"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{kind}.{kind} "
+            f"wgmma.mma_async.sync.aligned.m64n{2 * count}k{32 // size}.{types} "
             f"{operands(0, count)}, {first}, ${count + len(inputs) - 1}, "
-            f"{number['accumulate']}, 1, 1, {flags}{number['b_transposed']};"
+            f"{number['accumulate']}{signs}{transposes};"
         )
-        return self.assembly(text, inputs, count, old)
+        return self.assembly(text, inputs, count, old, result_type="i32" if is_integer else "float")

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from memhammer.arch import Fragment
 from memhammer.frontend import Nest
@@ -16,7 +18,7 @@ from memhammer.lower.lane_products import add_products
 from memhammer.lower.reductions import accumulate
 from memhammer.lower.registers import Registers
 from memhammer.plan import products, wgmma
-from memhammer.plan.steps import Product
+from memhammer.plan.steps import Product, RegisterTile
 from memhammer.plan.threads import Batch, lane_map
 
 Point = dict[Expr, int]
@@ -112,7 +114,7 @@ class Multiplier:
             else:
                 c = ops.pack(
                     [
-                        ops.cast(tile.get(self.name(p)), "float32")
+                        ops.cast(tile.get(self.name(p)), instruction.accumulator)
                         for p in self.slots(instruction.d, corner)
                     ]
                 )
@@ -158,7 +160,7 @@ class Multiplier:
             else 8
         )
         width = max(w for w in range(step, wgmma.MOST_COLUMNS + 1, step) if n.extent % w == 0)
-        zero, started, calls = const(0, "float32"), set(), []
+        zero, started, calls = const(0, instruction.accumulator), set(), []
         for corner in (
             dict(c) | {n: first} for c in self.corners("km") for first in range(n.lo, n.hi, width)
         ):
@@ -226,4 +228,23 @@ def multiply(context: Context, product: Product, nest: Nest, evaluator: Evaluato
     add_into = multiplier.by_wgmma if product.is_wgmma else multiplier.by_each_wave
     if product.tiling.instruction.is_by_lanes:
         add_into = multiplier.by_each_lane
+    sums = product.tiling.instruction.accumulator
+    if dtypes.is_float(sums) != dtypes.is_float(nest.buffer.dtype):
+        add_into = functools.partial(_summed_apart, add_into, nest, sums)
     accumulate(context, nest, product.map.layout, add_into)
+
+
+def _summed_apart(
+    add_into: Callable[[Registers], None], nest: Nest, dtype: str, tile: Registers
+) -> None:
+    """Integers are summed as floats or the reverse, so only this product's terms may take part."""
+    buffer = dataclasses.replace(nest.buffer, dtype=dtype)
+    sums = Registers(buffer, RegisterTile(tile.layout), tile.emitter, tile.threads)
+    for name in sums.slots:
+        sums.set(name, const(0, dtype))
+    add_into(sums)
+    for name in sums.slots:
+        tile.set(
+            name, ops.binary("add", tile.get(name), ops.cast(sums.get(name), nest.buffer.dtype))
+        )
+    tile.emitter.forget({sums.buffer})

@@ -22,6 +22,7 @@ from memhammer.plan.rescaling import with_skip
 from memhammer.plan.steps import Plan, Product, RegisterTile, SharedTile, Work
 from memhammer.plan.threads import Threads
 from memhammer.plan.vectors import InnerDims
+from memhammer.plan.widening import widen_factors
 from memhammer.plan.works import Dealer
 
 __all__ = ["Plan", "make_plan"]
@@ -39,6 +40,7 @@ def make_plan(kernel: Kernel, arch: Arch) -> Plan:
             forward_fragments(body),
             lambda s: [with_guards_in_factors(s) if isinstance(s, Nest) else s],
         )
+    body, widened = (body, []) if threads.per_thread else widen_factors(body, arch)
     _check_sizes(body, len(threads.lane_bits))
     layouts = infer_layouts(_nests(body), arch, len(threads.lane_bits))
     conversions = Conversions(layouts, threads, arch)
@@ -66,7 +68,7 @@ def make_plan(kernel: Kernel, arch: Arch) -> Plan:
         body = wgmma.place_waits(body, wgmma.all_fit_at_once(wgmmas, threads))
     if arch.product_priority:
         body = rewrite(body, hints.with_priorities)
-    notes = tuple(dict.fromkeys([*kernel.notes, *conversions.notes, *pipelines.notes]))
+    notes = tuple(dict.fromkeys([*kernel.notes, *widened, *conversions.notes, *pipelines.notes]))
     return Plan(kernel, arch, threads, body, registers, tiles, lds_bytes, notes, kernel.warnings)
 
 

@@ -13,7 +13,9 @@ from memhammer.ir.expr import Expr, const
 from memhammer.layout import LaneLayout
 from memhammer.plan.steps import Tiling
 
-_WIDE_RUN_BITS = 3  # eight 16-bit elements make the widest access
+_WIDEST_BYTES = 16  # of an access
+_SUM_TYPES = (*dtypes.HALF_TYPES, "float32", "int32")
+Orientation = tuple[MatrixInstruction, bool, dict[str, Expr]]  # as in a `Tiling`
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,10 +41,16 @@ def half_factors(value: Expr) -> tuple[Expr, Expr] | None:
     """The two sides of a multiplication, without the casts that only widen them."""
     if value.op == "cast" and value.dtype == "float32" and value.args[0].op == "mul":
         value = value.args[0]
-    if value.op != "mul":
+    if value.op != "mul" or value.dtype not in (*_SUM_TYPES, "float64"):  # bytes would overflow
         return None
-    a, b = (x.args[0] if x.op == "cast" and x.dtype == "float32" else x for x in value.args)
+    a, b = (x.args[0] if _only_widens(x) else x for x in value.args)
     return a, b
+
+
+def _only_widens(side: Expr) -> bool:
+    if side.op != "cast":
+        return False
+    return side.dtype == "float32" or (side.dtype == "int32" and "int8" in side.args[0].dtype)
 
 
 def find_factors(nest: Nest) -> Factors | None:
@@ -79,42 +87,56 @@ def with_guards_in_factors(nest: Nest) -> Nest:
         return nest
     parts = ops.conjuncts(nest.guard)
     kept = ops.all_of(part for part in parts if factors.depth not in part.vars)
-    sides = []
+    sides, wide = [], "int32" if nest.value.dtype == "int32" else "float32"
     for side, other in ((factors.first, factors.columns), (factors.second, factors.rows)):
         reads_memory = any(not buffer.in_registers for buffer in side.buffers)
         needed = [
             p for p in parts if other not in p.vars and (reads_memory or factors.depth in p.vars)
         ]
-        sides.append(
-            ops.cast(ops.select(ops.all_of(needed), side, const(0, side.dtype)), "float32")
-        )
+        sides.append(ops.cast(ops.select(ops.all_of(needed), side, const(0, side.dtype)), wide))
     return dataclasses.replace(nest, value=ops.binary("mul", *sides), guard=kept)
 
 
-def orientations(
-    nest: Nest, factors: Factors, arch: Arch
-) -> list[tuple[MatrixInstruction, bool, dict[str, Expr]]]:
+def can_sum(nest: Nest) -> bool:
+    """Whether matrix instructions can add into the product's target."""
+    return nest.buffer.dtype in _SUM_TYPES
+
+
+def _typed(factors: Factors, arch: Arch) -> list[MatrixInstruction]:
+    kinds = factors.first.dtype, factors.second.dtype
+    return [each for each in arch.matrix if each.dtypes in (kinds, kinds[::-1])]
+
+
+def fitting(nest: Nest, factors: Factors, arch: Arch) -> list[Orientation]:
     """Each instruction that fits, either way round, the likeliest first."""
-    kinds = {factors.first.dtype, factors.second.dtype}
-    usable = [instruction for instruction in arch.matrix if {instruction.dtype} == kinds]
-    if not usable or not dtypes.is_float(nest.buffer.dtype) or nest.buffer.dtype == "float64":
-        raise nest.site.error(
-            f"no matrix instruction of {arch.name} multiplies {factors.first.dtype} by "
-            f"{factors.second.dtype} into {nest.buffer.dtype}",
-            'make both factors float16 or both bfloat16, or give the tiles scope="local"',
-            nest.buffer,
-        )
-    found = []
+    found, unusual = [], {}
     last = max(factors.rows, factors.columns, key=nest.axes.index)
-    for instruction in usable:
+    for instruction in _typed(factors, arch):
         # A lane should hold runs along the target's last dimension, for row sums and wide stores.
         usual = (instruction.d.slots[0][0] == "m") == (last is factors.columns)
         for swapped in (usual, not usual):
             m, n = (factors.columns, factors.rows) if swapped else (factors.rows, factors.columns)
             axes = {"m": m, "n": n, "k": factors.depth}
-            if all(alignment(axis) >= instruction.size(role) for role, axis in axes.items()):
+            fits = all(alignment(axis) >= instruction.size(role) for role, axis in axes.items())
+            if fits and instruction.dtype == (factors.second if swapped else factors.first).dtype:
                 found.append((instruction, swapped, axes))
-    if not found:
+                unusual[instruction] = swapped != usual
+    # With two types, each way round is an instruction of its own.
+    return sorted(found, key=lambda way: bool(way[0].other_dtype) and unusual[way[0]])
+
+
+def orientations(nest: Nest, factors: Factors, arch: Arch) -> list[Orientation]:
+    """What is `fitting`, or an error that says why nothing is."""
+    usable = _typed(factors, arch)
+    if not usable or not can_sum(nest):
+        raise nest.site.error(
+            f"no matrix instruction of {arch.name} multiplies {factors.first.dtype} by "
+            f"{factors.second.dtype} into {nest.buffer.dtype}",
+            "make both factors float16, bfloat16 or fp8 and sum in float32, or int8 and sum in "
+            'int32, or give the tiles scope="local"',
+            nest.buffer,
+        )
+    if not (found := fitting(nest, factors, arch)):
         sizes = "x".join(str(usable[-1].size(role)) for role in "mnk")
         extents = "x".join(str(a.extent) for a in (factors.rows, factors.columns, factors.depth))
         raise nest.site.error(
@@ -164,7 +186,8 @@ def choose_bits(
                     if target[1] < room and target[1] not in bits.values():
                         bits.setdefault(bit, target[1])
         spread = [] if bits else list(_bits_to_raise(instruction, role, axis, feeds, arch))
-        first = min(_WIDE_RUN_BITS, room - len(spread))
+        run = _WIDEST_BYTES // (dtypes.size(instruction.dtype) if role == "k" else 2)
+        first = min(run.bit_length() - 1, room - len(spread))
         bits |= {bit: first + position for position, bit in enumerate(spread)}
         free = (target for target in range(room) if target not in bits.values())
         count = instruction.size(role).bit_length() - 1

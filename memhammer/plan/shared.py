@@ -52,8 +52,8 @@ def choose_inner_dims(
         tilings = [(nest, layouts.tilings[nest]) for nest in found if nest in layouts.tilings]
         for_wgmma = any(wgmma.suits(*pair, threads, arch) for pair in tilings)
         others = [dim for dim, size in enumerate(tile.extents) if size > 1 and dim != inner[tile]]
-        if len(paired := _dims_of_pairs(tile, tilings)) == 1:
-            (inner[tile],) = paired
+        if len(deep := _dims_along_depth(tile, tilings)) == 1:
+            (inner[tile],) = deep
         elif others and not for_wgmma and any(nest.tiles() for nest in found):
             fragments = [a for a, _ in accesses(tile, inner[tile]) if a.map.layout]
             if not all(a.collective or a.size == vectors.WIDEST for a in fragments):
@@ -61,13 +61,14 @@ def choose_inner_dims(
     return inner
 
 
-def _dims_of_pairs(tile: Buffer, tilings: list[tuple[Nest, Tiling]]) -> set[int]:
-    """Without matrix units, a lane takes each factor in pairs along the product's depth."""
+def _dims_along_depth(tile: Buffer, tilings: list[tuple[Nest, Tiling]]) -> set[int]:
+    """Lanes without matrix units, and products of bytes, take runs along the product's depth."""
     return {
         dim
         for nest, tiling in tilings
         for source in nest.sources
-        if source.value is tile and tiling.instruction.is_by_lanes
+        if source.value is tile
+        if tiling.instruction.is_by_lanes or dtypes.size(tiling.instruction.dtype) == 1
         for dim, index in enumerate(source.args)
         if tiling.axes["k"] in index.vars
     }
@@ -146,8 +147,10 @@ def lay_out(
     shape, size = list(tile.extents) or [1], dtypes.size(tile.dtype)
     if any(isinstance(work, Product) and tile in read_directly(work) for work in works):
         width = wgmma.panel_width(tile, inner)
-        flips = tuple((6 + bit, 8 << bit) for bit in range(width.bit_length() - 4))
-        count = -(-tile.count // 512) * 512
+        vector, period = vectors.WIDEST // size, 1024 // size
+        steps = range((width // vector).bit_length() - 1)
+        flips = tuple((vector.bit_length() + 2 + bit, vector << bit) for bit in steps)
+        count = -(-tile.count // period) * period
         return [SharedTile(Layout.dense(shape, inner, width), Swizzle(flips), count, 1024)]
     accesses = [a for w in works for v in w.variants for a in v.accesses if a.buffer is tile]
     unit = max((access.width for access in accesses), default=1)

@@ -163,10 +163,10 @@ def with_collective(
 ) -> Access:
     """The access as a collective load, if one fits its layout and brings more at a time."""
     layout, axis = access.map.layout, access.axis
-    fits = access.buffer.scope == "shared" and dtypes.size(access.buffer.dtype) == 2
+    fits = access.buffer.scope == "shared"
     if not (fits and layout and axis and access.guard is ops.TRUE and not access.writes):
         return access
-    for load in loads:
+    for load in (x for x in loads if x.element_bytes == dtypes.size(access.buffer.dtype)):
         run = 1 << len(load.element)
         if load.count > access.width and run <= widest(access.buffer, nest):
             if provable_width(access.element, ops.TRUE, axis, run, inner)[:2] == (run, False):

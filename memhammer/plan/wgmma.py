@@ -25,7 +25,8 @@ _OTHER_REGISTERS = 30  # addresses, page ids and row statistics
 
 def panel_width(tile: Buffer, inner: int) -> int:
     """In elements. The hardware knows panels of 32, 64 and 128 bytes."""
-    return next((width for width in (64, 32, 16) if tile.extents[inner] % width == 0), 0)
+    widths = (size // dtypes.size(tile.dtype) for size in (128, 64, 32))
+    return next((width for width in widths if tile.extents[inner] % width == 0), 0)
 
 
 def suits(nest: Nest, tiling: Tiling, threads: Threads, arch: Arch) -> bool:
@@ -41,7 +42,10 @@ def suits(nest: Nest, tiling: Tiling, threads: Threads, arch: Arch) -> bool:
     b = products.operands(tiling, nest.value)[1]
     in_shared = b.op == "load" and b.value.scope == "shared" and b.buffers == {b.value}
     whole_groups = threads.units[0].extent % WAVES == 0
-    return native and in_shared and whole_groups and nest.buffer.dtype == "float32"
+    sums = tiling.instruction.accumulator
+    # On integers, its widths rise in steps of 16.
+    wide_enough = sums == "float32" or tiling.axes["n"].extent % 16 == 0
+    return native and in_shared and whole_groups and wide_enough and nest.buffer.dtype == sums
 
 
 def corner(element: Expr, threads: Threads, rows: Expr | None = None) -> Expr | None:
@@ -75,13 +79,15 @@ def operands(nest: Nest, tiling: Tiling, threads: Threads, inner: InnerDims) -> 
     a, b = products.operands(tiling, nest.value)
     first = corner(b, threads)
     width = panel_width(b.value, inner[b.value])
-    if not (
-        first and (is_readable(first, n, k, inner, 16) or is_readable(first, k, n, inner, width))
+    depth, transposes = tiling.instruction.size("k"), dtypes.size(b.dtype) == 2
+    if not first or not (
+        is_readable(first, n, k, inner, depth)
+        or (transposes and is_readable(first, k, n, inner, width))
     ):
         return False, False
     plain = a.op == "load" and a.value.scope == "shared" and a.buffers == {a.value}
     first = corner(a, threads, m) if plain and m.extent == products.alignment(m) else None
-    return True, bool(first and is_readable(first, m, k, inner, 16))
+    return True, bool(first and is_readable(first, m, k, inner, depth))
 
 
 def place_waits(body: Body, runs_on: bool) -> Body:

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from memhammer.ir import dtypes
 from memhammer.ir.expr import Buffer
 from memhammer.sim.memory import Access, SharedMemory
 from memhammer.sim.threads import Threads
 from memhammer.sim.values import Array, Mask
 
 WARPGROUP_THREADS = 128
-_DEPTH = 16  # of one wgmma
-_VECTOR = 8  # elements in 16 bytes
+_DEPTH_BYTES = 32  # of one wgmma
 
 
 @dataclass
@@ -67,6 +67,10 @@ def read_operand(
 ) -> tuple[Array, Access]:
     """[group, count, depth], read as the hardware reads a tile from its descriptor."""
     threads, width = shared.threads, steps["width"]
+    size = dtypes.size(tile.dtype)
+    depth, vector = _DEPTH_BYTES // size, 16 // size
+    if steps["transposed"] and size != 2:
+        raise threads.fault(int(mask.argmax()), f"wgmma cannot transpose buffer '{tile.name}'")
     corners = threads.spread(start).reshape(-1, WARPGROUP_THREADS)
     differs = (corners != corners[:, :1]).ravel() & mask
     if differs.any():
@@ -74,15 +78,15 @@ def read_operand(
             int(differs.argmax()), f"waves disagree on where buffer '{tile.name}' starts"
         )
     down, along = np.indices(
-        (_DEPTH, count // _VECTOR) if steps["transposed"] else (count, _DEPTH // _VECTOR)
+        (depth, count // vector) if steps["transposed"] else (count, depth // vector)
     )
     panel, within = np.divmod(along * 16, width)
     relative = down // 8 * steps["rows"] + down % 8 * width + panel * steps["panels"] + within
     leaders = np.flatnonzero(mask[::WARPGROUP_THREADS])
-    address = tile.offset + corners[leaders, :1] * 2 + relative.ravel()
+    address = tile.offset + corners[leaders, :1] * size + relative.ravel()
     address ^= (address >> 7 & width // 16 - 1) << 4
     rows = np.repeat(leaders * WARPGROUP_THREADS, relative.size)
-    access = Access(threads, tile, rows, (address.ravel() - tile.offset) // 2, _VECTOR)
-    matrices = np.zeros((len(corners), len(down), down.shape[1] * _VECTOR), np.float32)
+    access = Access(threads, tile, rows, (address.ravel() - tile.offset) // size, vector)
+    matrices = np.zeros((len(corners), len(down), down.shape[1] * vector), np.float32)
     matrices[leaders] = shared.read(access, by_all=True).reshape(-1, *matrices.shape[1:])
     return matrices.swapaxes(1, 2) if steps["transposed"] else matrices, access

@@ -177,9 +177,10 @@ class Machine:
         given = [self._value(arg, mask) for arg in args]
         for instruction in self.arch.matrix:
             if instruction.name == name:
-                a, b, c = map(values.flushed, given) if self.arch.products_flush else given
+                flushes = self.arch.products_flush and instruction.accumulator == "float32"
+                a, b, c = map(values.flushed, given) if flushes else given
                 result = waves.multiply(threads, instruction, a, b, c, mask)
-                return values.flushed(result) if self.arch.products_flush else result
+                return values.flushed(result) if flushes else result
         match name:
             case intrinsics.UNIFORM:
                 return waves.shuffle(threads, given[0], np.zeros(1, int))
@@ -257,10 +258,11 @@ class Machine:
         self.copies.add(mask, arrive)
 
     def _wgmma(self, args: Sequence[Expr], mask: Mask) -> None:
-        threads, instruction = self.threads, self.arch.matrix[0]
+        threads = self.threads
         threads.check_together(mask, WARPGROUP_THREADS, "a wgmma needs four whole waves")
         given = dict(zip(intrinsics.WGMMA_ARGUMENTS, args, strict=False))
         registers = [(address.value, address.args[0].value) for address in args[len(given) :]]
+        instruction = next(x for x in self.arch.matrix if x.dtype == given["b"].value.dtype)
         reads = []
 
         def operand(name: str, count: int) -> Array:
@@ -278,7 +280,7 @@ class Machine:
         else:
             a = waves.gather(
                 threads, self._value(given["a"], mask), instruction.a, "mk", mask
-            ).reshape(-1, 64, 16)
+            ).reshape(-1, 64, instruction.size("k"))
         product = (a @ operand("b", 2 * len(registers)).swapaxes(1, 2)).reshape(
             -1, 16, 2 * len(registers)
         )
@@ -286,6 +288,7 @@ class Machine:
         for position, (buffer, index) in enumerate(registers):
             block, slot = divmod(position, instruction.d.count)
             part = product[:, rows[:, slot], 8 * block + columns[:, slot]].ravel()
+            part = part.astype(instruction.accumulator)
             self._set(
                 buffer,
                 index,

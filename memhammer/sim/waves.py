@@ -38,11 +38,12 @@ def gather(threads: Threads, value: Array, fragment: Fragment, roles: str, mask:
 def multiply(
     threads: Threads, instruction: MatrixInstruction, a: Array, b: Array, c: Array, mask: Mask
 ) -> Array:
+    """One instruction's sums of int8 products are exact in float32."""
     product = gather(threads, a, instruction.a, "mk", mask) @ gather(
         threads, b, instruction.b, "kn", mask
     )
     rows, columns = coordinates(instruction.d, "mn")
-    return product[:, rows, columns].reshape(len(threads), -1) + c  # type: ignore[no-any-return]
+    return product[:, rows, columns].reshape(len(threads), -1).astype(c.dtype) + c  # type: ignore[no-any-return]
 
 
 def deal(threads: Threads, load: CollectiveLoad, runs: Array) -> Array:

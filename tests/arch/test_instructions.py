@@ -1,6 +1,8 @@
 """Instruction layouts against AMD's matrix instruction calculator."""
 
 import json
+import re
+import runpy
 
 import pytest
 
@@ -26,7 +28,7 @@ def test_layouts_match_the_calculator(arch):
     chip = lookup(arch)
     layouts = outside_file("matrix_layouts.json", "tables from AMD's matrix instruction calculator")
     known = json.loads(layouts.read_text())["archs"][chip.family]
-    for instruction in chip.matrix:
+    for instruction in (x for x in chip.matrix if "16" in x.dtype):
         shape = [instruction.size(role) for role in "mnk"]
         entries = [
             entry
@@ -38,6 +40,27 @@ def test_layouts_match_the_calculator(arch):
         assert entries, instruction.name
         for matrix in ROLES:
             assert table(instruction, matrix) == entries[0][matrix], (instruction.name, matrix)
+
+
+@pytest.mark.parametrize("arch", ["gfx90a", "gfx942", "gfx1100", "gfx1201"])
+def test_layouts_of_bytes_match_the_calculator(arch):
+    pytest.importorskip("tabulate")
+    chip, what = lookup(arch), "AMD's matrix instruction calculator"
+    tool = runpy.run_path(str(outside_file("matrix_calculator.py", what)))
+    generation = {"rdna3": "Gfx11", "rdna4": "Gfx12"}.get(chip.family, "Gfx9")
+    for instruction in (x for x in chip.matrix if "8" in x.dtype):
+        name = instruction.symbol.replace("llvm.amdgcn", "v").replace(".", "_")
+        known = tool["InstCalc" + generation](
+            name, tool["dict_insts"][chip.family][name], chip.wave
+        )
+        for matrix, roles in ROLES.items():
+            for lane, elements in enumerate(table(instruction, matrix)):
+                for slot, element in enumerate(elements):
+                    at = dict.fromkeys("mnk", 0) | dict(zip(roles, element, strict=True))
+                    _, place, lanes = known._get_reg_lanes(matrix.lower(), *at.values(), *[0] * 5)
+                    register, bit = re.fullmatch(r"v(\d+)(?:\.\[\d+:(\d+)])?", place).groups()
+                    assert lane in lanes, (name, matrix)
+                    assert slot == (4 * int(register) + int(bit) // 8 if bit else int(register))
 
 
 def test_every_fragment_covers_its_matrix():

@@ -13,8 +13,8 @@ the emulator compiles each instruction form to host code.
 
 It is not thread-safe. Kernel addresses are host addresses, so a stray global access corrupts or
 kills the process. Memory operations complete at once, so it sees no missing wait, hazard or bank
-conflict. It knows no gfx10, no fp8 or int8 matrix instruction, no buffer load on RDNA and no
-scratch memory before gfx942. Where it disagrees with the simulator, AMD's ISA manual decides.
+conflict. It knows no gfx10, no buffer load on RDNA and no scratch memory before gfx942.
+Where it disagrees with the simulator, AMD's ISA manual decides.
 """
 
 from tests.emulator.launch import run_hsaco

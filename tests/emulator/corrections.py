@@ -113,7 +113,8 @@ def replacement(
     word, cdna = int.from_bytes(raw, "little"), family == "cdna"
     packed = bits(word, 23, 9) == (0x1A7 if cdna else 0x198)
     opcode = bits(word, 16, 7)
-    if packed and opcode >= (0x34 if cdna else 0x40) and opcode not in (0x58, 0x59):  # AGPR moves
+    is_matrix = opcode >= (0x34 if cdna else 0x40) or (cdna and opcode in (0x2D, 0x2E))
+    if packed and is_matrix and opcode not in (0x58, 0x59):  # those are AGPR moves
         return *matrix_step(word, target, 64 if cdna else 32), 8
     short, long = not bits(word, 31, 1), not cdna and (packed or bits(word, 26, 6) == 0x35)
     src0 = bits(word, 0 if short else 32, 9) if short or long else None
