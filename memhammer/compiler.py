@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 import tvm
 from tvm import tirx
 
-from memhammer import backend
+from memhammer import _per_chip, backend
 from memhammer._lock import compiler_lock
 from memhammer.arch import Arch, lookup
 from memhammer.errors import CompileError, CompileWarning, issue
@@ -87,7 +87,8 @@ class Build:
     """One function on its way to one architecture. Each stage runs when first asked for."""
 
     def __init__(self, func: tirx.PrimFunc, name: str, arch: Arch) -> None:
-        self.source, self.source_name, self.chip, self.arch = func, name, arch, arch.name
+        self._given, self.source = func, _per_chip.for_chip(func, arch.name)
+        self.source_name, self.chip, self.arch = name, arch, arch.name
         self.is_lowered = ARCH in (func.attrs or {})
         if self.is_lowered and str(func.attrs[ARCH]) != arch.name:
             cause = f"'{name}' is already lowered for {func.attrs[ARCH]}"
@@ -96,7 +97,7 @@ class Build:
 
     def retargeted(self, arch: Arch) -> Build:
         if arch not in self._others:
-            self._others[arch] = Build(self.source, self.source_name, arch)
+            self._others[arch] = Build(self._given, self.source_name, arch)
         return self._others[arch]
 
     @_Stage

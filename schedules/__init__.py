@@ -7,16 +7,26 @@ from memhammer import _lazy
 if TYPE_CHECKING:
     from memhammer.schedules.recipes.attention import schedule_attention
     from memhammer.schedules.recipes.matmul import schedule_matmul
+    from memhammer.schedules.rules.functions import schedule_default, space_generator
     from memhammer.schedules.staging import read_at, write_at
 
-__all__ = ["read_at", "schedule_attention", "schedule_matmul", "write_at"]
+__all__ = [
+    "read_at",
+    "schedule_attention",
+    "schedule_default",
+    "schedule_matmul",
+    "space_generator",
+    "write_at",
+]
 
 _lazy.export(
     __name__,
     {
         "read_at": "staging",
         "schedule_attention": "recipes.attention",
+        "schedule_default": "rules.functions",
         "schedule_matmul": "recipes.matmul",
+        "space_generator": "rules.functions",
         "write_at": "staging",
     },
 )

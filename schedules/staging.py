@@ -13,7 +13,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import tvm
 from tvm.s_tir import Schedule
 from tvm.s_tir.schedule import LoopRV, SBlockRV
 
@@ -176,7 +175,7 @@ class _Request:
             cache = sch.reindex_cache_write if self.writes else sch.reindex_cache_read
             block = sch.get(self.block)
             axes = _accesses.axes_of(block, self._regions[self.index].source, self.writes)
-            copy = cache(self.block, self.index, self.scope, _picking(axes, block))
+            copy = cache(self.block, self.index, self.scope, _accesses.picking(axes, block))
         elif self.writes:
             copy = sch.cache_write(self.block, self.index, self.scope)
         else:
@@ -222,9 +221,3 @@ class _Request:
                     "one iteration writes elements with gaps between them; "
                     "reorder the loops, so that the inner ones walk neighbours"
                 )
-
-
-def _picking(axes: list[int], block: Any) -> Any:
-    """An index map from the block's iteration to some of its axes."""
-    names = [tvm.tirx.Var(axis.var.name, axis.var.ty) for axis in block.iter_vars]
-    return tvm.tirx.IndexMap(names, [names[axis] for axis in axes], None)

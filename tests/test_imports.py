@@ -41,7 +41,7 @@ MAY_IMPORT = {
     "definition": {"_lazy", "_lock", "_toolchain", "arch", "compiler", "errors", "runtime"}
     | {"tuning", "tvm", "views"},
     "deploy": USERS | {"runtime", "benchmarks", "errors", "definition", "tuning", "_script"},
-    "schedules": USERS - {"kernels"} | {"tvm"},
+    "schedules": USERS - {"kernels"} | {"_per_chip", "tvm"},
     "kernels": USERS | {"tvm"},
 }
 TOP = {"cli", "benchmarks"}  # may import anything
