@@ -6,14 +6,23 @@ TORCH ?= torch==2.13.0
 JOBS ?= 2
 
 RUN := $(VENV)/bin/python -m
+PIP := $(RUN) pip --disable-pip-version-check
 APT := $(if $(filter 0,$(shell id -u)),,sudo) env DEBIAN_FRONTEND=noninteractive apt-get -qq
 FIND_LINKER := $(VENV)/bin/python -c \
-	'from memhammer.backend.linker import find_linker; find_linker()'
+	'from memhammer._toolchain import find_linker; print("Linker:", find_linker())' 2>/dev/null
+# A step prints its own line, and its commands' output only if they fail.
+step = echo "$(1)"; output=$$({ $(2); } 2>&1) || { echo "$$output"; exit 1; }
+apt_install = $(APT) update && $(APT) install -y $(1)
+# Debian's Python cannot put pip into an environment unless python3-venv is installed.
+NEW_VENV := $(PYTHON) -m venv $(VENV) || { $(PYTHON) -m venv --without-pip $(VENV) \
+	&& $(PYTHON) -m pip --python $(VENV)/bin/python install pip; } \
+	|| { $(call apt_install,python3-venv) && $(PYTHON) -m venv $(VENV); }
+NO_LINKER := AMD code needs ld.lld 16 or newer: put one on PATH or set ROCM_PATH
 
 .PHONY: demo test test-machine-code lint setup
 
 demo: setup
-	$(RUN) memhammer demo
+	@$(RUN) memhammer demo
 
 test: setup
 	$(RUN) pytest -n $(JOBS) --dist worksteal $(ARGS)
@@ -30,13 +39,11 @@ lint: $(VENV)/.installed
 	$(RUN) mypy
 
 setup: $(VENV)/.installed
-	@$(FIND_LINKER) 2>/dev/null || { \
-		echo "AMD code needs ld.lld 16 or newer: installing lld-19"; \
-		$(APT) update; $(APT) install -y lld-19 && $(FIND_LINKER); }
+	@$(FIND_LINKER) || { $(call step,Installing lld-19 with apt,\
+		$(call apt_install,lld-19) || { echo "$(NO_LINKER)"; false; }); $(FIND_LINKER); }
 
 $(VENV)/.installed: pyproject.toml
-	$(RUN) pip --version >/dev/null 2>&1 || $(PYTHON) -m venv $(VENV) || { \
-		$(APT) update; $(APT) install -y python3-venv && $(PYTHON) -m venv $(VENV); }
-	$(RUN) pip show -q torch 2>/dev/null || $(RUN) pip install -q '$(TORCH)'
-	$(RUN) pip install -q -e '.[dev]'
-	touch $@
+	@$(PIP) --version >/dev/null 2>&1 || { $(call step,Creating $(VENV),$(NEW_VENV)); }
+	@$(PIP) show -q torch 2>/dev/null || { $(call step,Installing $(TORCH),$(PIP) install '$(TORCH)'); }
+	@$(call step,Installing memhammer and its dependencies,$(PIP) install -e '.[dev]')
+	@touch $@

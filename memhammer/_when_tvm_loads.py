@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
+from memhammer._toolchain import is_vendored
 from memhammer._tvm_messages import explain_scalars_in_blocks
 
 
@@ -18,6 +19,8 @@ def _pipeline() -> Any:
 
 
 def _register() -> None:
+    if not hasattr(sys.modules["tvm"], "tirx"):  # an older TVM, which another package is using
+        return
     sys.modules["tvm"].tirx.register_tir_pipeline("memhammer", _pipeline)
     explain_scalars_in_blocks(importlib.import_module("tvm.s_tir.analysis"))
 
@@ -29,7 +32,7 @@ class _AfterTvm(importlib.abc.MetaPathFinder):
         spec = (
             importlib.machinery.PathFinder.find_spec(name, path, target) if name == "tvm" else None
         )
-        if spec and spec.loader:
+        if spec and spec.loader and not is_vendored(spec):
             execute = spec.loader.exec_module
 
             def execute_and_register(module: ModuleType) -> None:
@@ -41,7 +44,8 @@ class _AfterTvm(importlib.abc.MetaPathFinder):
 
 
 def register_pipeline() -> None:
-    if sys.modules.get("tvm"):
-        _register()
+    if tvm := sys.modules.get("tvm"):
+        if not is_vendored(tvm.__spec__):
+            _register()
     else:
         sys.meta_path.insert(0, _AfterTvm())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
@@ -150,6 +150,12 @@ class Build:
     @property
     def assembly(self) -> str:
         return self._built[1]
+
+    def simulate(self, grid: Sequence[int], args: Sequence[Any]) -> int:
+        """Returns the LDS cycles lost to bank conflicts."""
+        from memhammer import sim
+
+        return sim.run(self.function, self.chip, grid, args)
 
     @_Stage
     def report(self) -> Report:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 from memhammer.arch import Arch, lookup
+from memhammer.definition.images import CachedImage
 from memhammer.runtime.image import Dim3, Image
 from memhammer.runtime.program import EXECUTOR
 
@@ -21,6 +22,10 @@ Launcher = Callable[[bytes, str, Dim3, Dim3, Sequence[Any], int], Any]
 def _build_of(image: Any) -> Build:
     build: Build = getattr(image, "build", image)
     return build
+
+
+def _is_a_childs(image: Image) -> TypeGuard[CachedImage]:
+    return isinstance(image, CachedImage) and image.is_built_by_a_child
 
 
 @dataclass(frozen=True)
@@ -62,7 +67,7 @@ class _Executor:
         return self.chip.name
 
     def image_for(self, image: Image) -> Image:
-        if self.launcher is not None and image.arch == self.arch:
+        if image.arch == self.arch and (self.launcher is not None or _is_a_childs(image)):
             return image
         return _build_of(image).retargeted(self.chip)
 
@@ -72,10 +77,10 @@ class _Executor:
             result = self.launcher(
                 image.binary, image.name, grid, image.block, args, image.dynamic_lds
             )
+        elif _is_a_childs(image):
+            conflicts = image.simulate_in_child(grid, args)
         else:
-            from memhammer import sim
-
-            conflicts = sim.run(_build_of(image).function, self.chip, grid, args)
+            conflicts = _build_of(image).simulate(grid, args)
         self.run.launches.append(Launch(image.name, grid, image.block, conflicts, result, image))
 
 

@@ -18,6 +18,7 @@ from tvm.support import rocm
 from tvm.tirx import compilation_pipeline
 
 from memhammer import backend
+from memhammer._toolchain import find_linker
 from memhammer._tvm_host import address_as_number, host_params
 from memhammer.backend import linker, tvm_llvm
 from memhammer.compiler import Build, arch_of, compiling, functions_of
@@ -131,7 +132,7 @@ def _build_device(
         return tvm_llvm.STOCK_BUILDERS[platform](module, where)
     link = tvm_ffi.get_global_func("tvm_callback_rocm_link")
     if platform == "rocm" and link.same_as(rocm.callback_rocm_link):  # else the user has their own
-        linker.find_linker()  # fail here, and not inside a callback
+        find_linker()  # fail here, and not inside a callback
         link = linker.link
     texts = [str(func.attrs[_LLVM]) for func in functions.values()]
     return tvm_llvm.build(texts, arch_of(where), link, functions)

@@ -40,7 +40,8 @@ MAY_IMPORT = {
     "tuning": USERS | {"_script", "runtime", "benchmarks", "definition"},
     "definition": {"_lazy", "_lock", "_toolchain", "arch", "compiler", "errors", "runtime"}
     | {"tuning", "tvm", "views"},
-    "deploy": USERS | {"runtime", "benchmarks", "errors", "definition", "tuning", "_script"},
+    "deploy": USERS
+    | {"runtime", "benchmarks", "errors", "definition", "tuning", "_script", "_toolchain"},
     "schedules": USERS - {"kernels"} | {"_per_chip", "tvm"},
     "kernels": USERS | {"tvm"},
 }

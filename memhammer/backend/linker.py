@@ -2,43 +2,12 @@
 
 from __future__ import annotations
 
-import functools
-import re
 import subprocess
 from pathlib import Path
 
-from memhammer import _toolchain
 from memhammer._files import scratch_folder
+from memhammer._toolchain import INSTALL_LINKER, find_linker
 from memhammer.errors import CompileError
-
-OLDEST = 16  # earlier versions refuse code object version 5
-_INSTALL = "install one with: sudo apt-get install lld-19"
-
-
-@functools.cache
-def _find(rocm: str, path: str) -> str:
-    too_old = ""
-    for linker in _toolchain.linkers(rocm, path):
-        try:
-            banner = subprocess.run(
-                [linker, "--version"], capture_output=True, text=True, check=False
-            ).stdout
-        except OSError:
-            continue
-        if version := re.search(r"LLD (\d+)", banner):
-            if int(version[1]) >= OLDEST:
-                return linker
-            too_old = (
-                too_old
-                or f"{linker} is version {version[1]}, and AMD code needs ld.lld {OLDEST} or newer"
-            )
-    raise CompileError(
-        too_old or f"no linker found: AMD code needs ld.lld {OLDEST} or newer", _INSTALL
-    )
-
-
-def find_linker() -> str:
-    return _find(*_toolchain.linker_places())
 
 
 def link(code: bytes) -> bytes:
@@ -48,5 +17,5 @@ def link(code: bytes) -> bytes:
         command = [find_linker(), "-shared", "--gc-sections", str(source), "-o", str(target)]
         done = subprocess.run(command, capture_output=True, text=True, check=False)
         if done.returncode:
-            raise CompileError(f"{command[0]} failed: {done.stderr.strip()}", _INSTALL)
+            raise CompileError(f"{command[0]} failed: {done.stderr.strip()}", INSTALL_LINKER)
         return target.read_bytes()

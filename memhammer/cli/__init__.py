@@ -11,6 +11,9 @@ import sys
 from collections.abc import Sequence
 
 import memhammer
+from memhammer import _toolchain
+
+_AS_A_SERVER = ("selftest", "bench", "setup-compiler")  # these see the environment as it is
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -21,10 +24,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         if not found.name.startswith("_"):
             module = importlib.import_module(f"{__name__}.{found.name}")
             summary = (module.__doc__ or "").partition("\n")[0]
-            command = commands.add_parser(found.name, help=summary, description=module.__doc__)
+            name = found.name.replace("_", "-")
+            command = commands.add_parser(name, help=summary, description=module.__doc__)
             module.add_arguments(command)
-            command.set_defaults(run=module.run)
+            command.set_defaults(run=module.run, command=name)
     args = parser.parse_args(argv)
+    if args.command not in _AS_A_SERVER and (private := _toolchain.private_compiler()):
+        sys.path.insert(0, str(private))  # no vLLM is in this process, so it needs no child
     try:
         status = int(args.run(args))
         sys.stdout.flush()
@@ -40,7 +46,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except ModuleNotFoundError as error:  # a serving machine may have no compiler
         package = "apache-tvm" if error.name == "tvm" else error.name
-        print(f"memhammer: this needs {package}, which is not installed", file=sys.stderr)
+        hint = f"install it, or run `{_toolchain.SET_UP}`"
+        print(f"memhammer: this needs {package}, which is not installed: {hint}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

@@ -87,14 +87,20 @@ def _facts(simulated: str | None) -> dict[str, Callable[[], object]]:
             f"{properties.total_memory >> 20} MiB; the first of {torch.cuda.device_count()}"
         )
 
+    def tvm() -> str:
+        if folder := _toolchain.private_compiler():
+            (found,) = importlib.metadata.distributions(name="apache-tvm", path=[str(folder)])
+            return f"{found.version}, in a child process, from {folder}"
+        return importlib.metadata.version("apache-tvm")
+
     facts: dict[str, Callable[[], object]] = {
         "memhammer": lambda: f"{mh.__version__} (sources {cache.source_digest()[:12]})",
         "Python": lambda: f"{platform.python_version()} on {platform.platform()}",
         "PyTorch": lambda: (
             f"{torch.__version__}, HIP {torch.version.hip}, CUDA {torch.version.cuda}"
         ),
-        "TVM": lambda: importlib.metadata.version("apache-tvm"),
-        "ld.lld": lambda: next(_toolchain.linkers(*_toolchain.linker_places()), "not found"),
+        "TVM": tvm,
+        "ld.lld": _toolchain.describe_linker,
         "ptxas": lambda: _toolchain.find_ptxas() or "not found",
     }
     if simulated:

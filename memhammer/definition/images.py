@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import importlib.util
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from memhammer import _toolchain
 from memhammer._lock import compiler_lock
 from memhammer.arch import lookup
+from memhammer.definition import child
 from memhammer.errors import CompileError, CompileWarning, issue
 from memhammer.runtime import bundle, cache
 from memhammer.runtime.image import Dim3, Image, StoredImage
@@ -18,6 +18,8 @@ from memhammer.runtime.signature import Signature
 
 if TYPE_CHECKING:
     from memhammer.compiler import Build
+
+_T = TypeVar("_T")
 
 
 class Identity(NamedTuple):
@@ -27,12 +29,14 @@ class Identity(NamedTuple):
     source: str | None = None  # a digest, unless only the program's text can tell
     obstacle: str = ""  # why no bundle can hold it
 
+    @property
+    def text(self) -> str:
+        return f"{self.key.text} {self.source}"
+
 
 def has_compiler() -> bool:
-    try:
-        return importlib.util.find_spec("tvm") is not None
-    except ImportError:
-        return False
+    spec = _toolchain.tvm_spec()
+    return bool(_toolchain.private_compiler() or (spec and not _toolchain.is_vendored(spec)))
 
 
 def start_build(source: Any, arch: Any) -> Build:
@@ -57,7 +61,7 @@ def _without_collections() -> Iterator[None]:
 class CachedImage:
     """Each part is found when first needed. With no `identity`, the program's text is its key.
 
-    A definition's `start` can be pickled, so that another process can build the image.
+    A definition's `start` and `identify` can be pickled, so that a child can build the image.
     """
 
     def __init__(
@@ -70,6 +74,7 @@ class CachedImage:
         self.arch, self.start, self.identity = arch, start, identity
         self.is_outdated = False  # a loaded bundle holds it, but built from other source
         self.general: Image | None = None  # if it is specialized: the image that assumes nothing
+        self.identify: Callable[[], Identity] | None = None  # finds `identity` anew
         self._build: Build | None = None
         self._stored = bundled
 
@@ -79,6 +84,8 @@ class CachedImage:
         with compiler_lock():
             if self._build is None:
                 try:
+                    if _toolchain.is_vendored(spec := _toolchain.tvm_spec()):
+                        raise ImportError(f"{spec and spec.origin} is another package's own")
                     self._build = self.start()
                 except ImportError as error:
                     if (error.name or "").partition(".")[0] not in ("tvm", "tvm_ffi", ""):
@@ -90,21 +97,56 @@ class CachedImage:
     def stored(self) -> StoredImage:
         return self._stored or self._cached()
 
+    @property
+    def is_built_by_a_child(self) -> bool:
+        return bool(self.identify and _toolchain.private_compiler())
+
     def _cached(self) -> StoredImage:
         tools, identity = _toolchain.identities(lookup(self.arch).platform), self.identity
         with compiler_lock(), _without_collections():
-            is_known = identity and identity.source
-            key = f"{identity.key.text} {identity.source}" if identity and is_known else None
-            key = key or _text_of(self.build)
+            if identity and identity.source:
+                key = identity.text
+            elif self.is_built_by_a_child:  # which alone could read the program's text
+                self._stored = self._stored or self._compiled()
+                return self._stored
+            else:
+                key = _text_of(self.build)
             image = self._stored or cache.load(key, tools)
             if image is None:
-                build = self.build
-                if identity and bundle.LOADED:
-                    issue([UserWarning(f"{self._not_bundled()}, so it is compiled now")])
-                image = StoredImage.of(build)
-                cache.store(key, tools, image)
+                with cache.building(key, _toolchain.compiler_timeout()):
+                    if (image := cache.load(key, tools)) is None:
+                        image = self._compiled()
+                        cache.store(key, tools, image)
             self._stored = image
             return image
+
+    def _compiled(self) -> StoredImage:
+        build = None if self.is_built_by_a_child else self.build
+        if self.identity and bundle.LOADED:
+            issue([UserWarning(f"{self._not_bundled()}, so it is compiled now")])
+        return StoredImage.of(build) if build else self._in_child(StoredImage.of)
+
+    def simulate_in_child(self, grid: Dim3, args: Sequence[Any]) -> int:
+        """As `sim.run`. The child works on copies, of which only the changed bytes are taken."""
+        conflicts, changes = self._in_child(_simulate, grid, args)
+        for position, (places, values) in changes.items():
+            args[position].view("uint8")[places] = values
+        return conflicts
+
+    def _in_child(self, work: Callable[..., _T], *args: Any) -> _T:
+        folder, identity = _toolchain.private_compiler(), self.identity
+        assert folder and identity
+        if identity.obstacle:
+            raise CompileError(
+                f"the compiler's process may not find the same '{identity.key.name}' as this one "
+                f"has, because {identity.obstacle}",
+                "pass such values as its configuration, or define it with stable=True",
+            )
+        expected = cache.source_digest(), identity.text
+        subject = f"'{identity.key.name}' for {self.arch}"
+        return child.call(
+            folder, subject, _on_build, self.start, self.identify, expected, work, args
+        )
 
     def _not_bundled(self) -> str:
         key = self.identity and self.identity.key
@@ -118,7 +160,12 @@ class CachedImage:
         need = self._not_bundled()
         if self._stored:
             need = "a report or a simulation needs more than a stored binary"
-        fix = "install apache-tvm, or load a bundle that `memhammer precompile` built for this use"
+        fix = (
+            f"install apache-tvm, run `{_toolchain.SET_UP}` where that cannot share the "
+            "environment, or load a bundle that `memhammer precompile` built for this use"
+        )
+        if self.is_built_by_a_child:
+            need, fix = "a report needs the compiler in this process", "use `memhammer explain`"
         return CompileError(f"{need}, and TVM cannot be imported ({error})", fix)
 
     @property
@@ -160,3 +207,37 @@ def _text_of(build: Build) -> str:
 
     shape = tvm_ffi.structural_hash(build.source, map_free_vars=True)
     return f"{build.source_name} for {build.arch}: {shape} {build.source.script()}"
+
+
+_builds_in_child: dict[str, Build] = {}
+
+
+def _on_build(
+    start: Callable[[], Build],
+    identify: Callable[[], Identity],
+    expected: tuple[str, str],
+    work: Callable[..., _T],
+    args: Sequence[Any],
+) -> _T:
+    """Runs in the child, which imported the kernel afresh and so may have another program."""
+    identity = identify()
+    if (cache.source_digest(), name := identity.text) != expected:
+        raise CompileError(
+            f"the compiler's process finds another '{identity.key.name}' than this one has: a "
+            "file was changed since it was imported, or a global that the kernel reads was set",
+            "restart, and pass such values as the kernel's configuration",
+        )
+    with _without_collections():
+        if name not in _builds_in_child:
+            _builds_in_child[name] = start()
+        return work(_builds_in_child[name], *args)
+
+
+def _simulate(build: Build, grid: Dim3, args: Sequence[Any]) -> tuple[int, dict[int, Any]]:
+    before = {i: arg.view("uint8").copy() for i, arg in enumerate(args) if arg.ndim}
+    conflicts, changes = build.simulate(grid, args), {}
+    for position, old in before.items():
+        new = args[position].view("uint8")
+        if (places := (new != old).nonzero()[0]).size:
+            changes[position] = places, new[places]
+    return conflicts, changes

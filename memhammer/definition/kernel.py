@@ -187,6 +187,7 @@ class Definition:
                 image = CachedImage(
                     arch, start, identity, entry.image if entry and is_fresh else None
                 )
+                image.identify = functools.partial(self._identity, arch, config, tiles, facts)
                 image.is_outdated = bool(entry) and not is_fresh
                 image.general = self._program(arch, config, tiles)._image if facts else None
                 self._programs[known_as] = Program(image)

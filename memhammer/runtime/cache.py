@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import functools
 import hashlib
 import math
@@ -18,6 +19,7 @@ from memhammer.runtime.image import FORMAT, StoredImage, decode, encode
 
 _DEFAULT_MEGABYTES = 1024
 _OURS = re.compile(r"[0-9a-f]{64}\.kernel|\.[0-9a-f]{32}\.partial")
+_POLL_SECONDS = 0.05
 _ABANDONED = 3600  # seconds after which a partly written file has no writer
 
 
@@ -95,6 +97,31 @@ def store(key: str, tools: Mapping[str, str], image: StoredImage) -> None:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 write_atomically(path, data)
             _trim(path.parent, limit)
+
+
+@contextlib.contextmanager
+def building(key: str, patience: float) -> Iterator[None]:
+    """Wait while another process builds this entry, so that its result can be loaded.
+
+    Each key locks one byte of a single file. The system frees it if the holder dies.
+    """
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # then each process builds for itself
+            if _limit():
+                folder().mkdir(parents=True, exist_ok=True)
+                file = stack.enter_context(open(folder() / "building.lock", "ab"))
+                byte, end = int(_path(key).stem[:12], 16), time.monotonic() + patience
+                while not _locked(file.fileno(), byte) and time.monotonic() < end:
+                    time.sleep(_POLL_SECONDS)
+        yield
+
+
+def _locked(file: int, byte: int) -> bool:
+    try:
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, byte)
+    except (BlockingIOError, PermissionError):
+        return False
+    return True
 
 
 def _trim(entries: Path, limit: float) -> None:

@@ -1,6 +1,7 @@
 import pytest
 
 import memhammer as mh
+from memhammer._toolchain import find_linker
 from memhammer.backend import linker
 
 
@@ -35,10 +36,18 @@ def test_without_a_usable_linker_one_line_gives_the_install_command(install, ban
 def test_an_old_default_does_not_hide_a_newer_version(install):
     install("bin/ld.lld", "LLD 14.0.6")
     newer = install("bin/ld.lld-16", "Debian LLD 16.0.6")
-    assert linker.find_linker() == newer
+    assert find_linker() == newer
 
 
 def test_rocm_comes_first(install):
     install("bin/ld.lld-19", "Debian LLD 19.1.7")
     own = install("rocm/llvm/bin/ld.lld", "AMD LLD 18.0.0")
-    assert linker.find_linker() == own
+    assert find_linker() == own
+
+
+def test_rocms_pip_wheel_is_found_without_being_imported(install, tmp_path, monkeypatch):
+    install("bin/ld.lld", "LLD 14.0.6")
+    own = install("site-packages/_rocm_sdk_core/lib/llvm/bin/ld.lld", "AMD LLD 20.0.0")
+    (tmp_path / "site-packages/_rocm_sdk_core/__init__.py").write_text("raise SystemExit")
+    monkeypatch.syspath_prepend(tmp_path / "site-packages")
+    assert find_linker() == own

@@ -80,7 +80,10 @@ def test_a_command_that_needs_tvm_says_so(tmp_path):
     command = [sys.executable, "-c", code, "build", tmp_path / "k.py", "--arch", "gfx942"]
     done = subprocess.run(command, cwd=Path(mh.__file__).parents[1], capture_output=True, text=True)
     assert done.returncode == 1
-    assert done.stderr == "memhammer: this needs apache-tvm, which is not installed\n"
+    assert done.stderr == (
+        "memhammer: this needs apache-tvm, which is not installed: "
+        "install it, or run `memhammer setup-compiler`\n"
+    )
 
 
 def test_the_cache_serves_the_next_process_without_tvm(built):
