@@ -8,9 +8,11 @@ if TYPE_CHECKING:
     from memhammer.schedules.recipes.attention import schedule_attention
     from memhammer.schedules.recipes.matmul import schedule_matmul
     from memhammer.schedules.rules.functions import schedule_default, space_generator
+    from memhammer.schedules.softmax.primitive import online_softmax
     from memhammer.schedules.staging import read_at, write_at
 
 __all__ = [
+    "online_softmax",
     "read_at",
     "schedule_attention",
     "schedule_default",
@@ -22,6 +24,7 @@ __all__ = [
 _lazy.export(
     __name__,
     {
+        "online_softmax": "softmax.primitive",
         "read_at": "staging",
         "schedule_attention": "recipes.attention",
         "schedule_default": "rules.functions",

@@ -16,7 +16,7 @@ from typing import Any
 from tvm.s_tir import Schedule
 from tvm.s_tir.schedule import LoopRV, SBlockRV
 
-from memhammer.schedules import _accesses, _inlining
+from memhammer.schedules import _accesses, _arguments, _inlining
 
 _ANYWHERE = ("shared", "shared.dyn", "local")
 _FRAGMENTS = ("wmma.matrix_a", "wmma.matrix_b", "wmma.accumulator")
@@ -95,23 +95,9 @@ class _Request:
 
     def _check_arguments(self) -> None:
         index_name = self._verb.replace("_at", "_buffer_index")
-        for name, value, kind in (
-            ("sch", self.sch, Schedule),
-            ("loop", self.loop, LoopRV),
-            ("block", self.block, SBlockRV),
-            (index_name, self.index, int),
-            ("storage_scope", self.scope, str),
-        ):
-            if not isinstance(value, kind):
-                raise TypeError(
-                    f"'{name}' must be of type {kind.__name__}, not {type(value).__name__}"
-                )
-        for name, handle in (("loop", self.loop), ("block", self.block)):
-            try:
-                self.sch.get(handle)
-            except (RuntimeError, ValueError, IndexError) as error:
-                cause = f"'{name}' is not in this schedule, or an earlier step has replaced it"
-                raise ValueError(cause) from error
+        _arguments.check_handles(self.sch, self.loop, self.block)
+        _arguments.check_type(index_name, self.index, int)
+        _arguments.check_type("storage_scope", self.scope, str)
         if not 0 <= self.index < len(self._regions):
             names = ", ".join(f"{i} is '{r.source.name}'" for i, r in enumerate(self._regions))
             raise ValueError(

@@ -1,60 +1,131 @@
-"""From attention written as separate blocks to matrix instructions."""
+"""From attention written as separate blocks to flash attention."""
 
 from __future__ import annotations
+
+from dataclasses import replace
 
 from tvm.s_tir import Schedule
 from tvm.s_tir.schedule import LoopRV, SBlockRV
 
-from memhammer.schedules._accesses import factors
+from memhammer.schedules import _accesses
+from memhammer.schedules._attempts import attempt
+from memhammer.schedules.recipes._tiles import apply_recipe, given
+from memhammer.schedules.recipes.whole_rows import schedule_whole_rows
+from memhammer.schedules.softmax import algebra, building, masks
+from memhammer.schedules.softmax.definitions import NotAttentionError, read_formulas
+from memhammer.schedules.softmax.primitive import online_softmax
+from memhammer.schedules.softmax.recognition import DOT, Attention, find_product, recognise
 from memhammer.schedules.staging import read_at, write_at
+from memhammer.schedules.tiles.prefill import AttentionTiles, attention_tiles, padded
+
+_LEANEST_CHIP = "gfx1100"  # its tiles fit every other
+_LARGEST_HEAD = 512  # in the tables
 
 
 def schedule_attention(
     sch: Schedule,
-    scores: str = "scores",
-    output: str = "output",
+    scores: str | None = None,
+    output: str | None = None,
     *,
-    waves: int = 4,
-    rows: int = 16,
-    keys: int = 64,
+    arch: str | None = None,
+    waves: int | None = None,
+    rows: int | None = None,
+    keys: int | None = None,
 ) -> Schedule:
-    """Schedule the product `scores`, the blocks of a softmax, and the product `output`.
+    """Schedule a product of Q and K, a softmax, and a product with V, for any number of keys.
 
-    `scores` sums Q * K under the loops (batches..., query, key, channel), and `output` sums P * V
-    under (batches..., query, channel, key). The factors hold float16 or bfloat16. Each wave keeps
-    the scores of its `rows` queries in registers, so the number of keys must be a constant of a
-    few hundred at most. K and V pass through shared memory, `keys` at a time. Returns `sch`.
+    The two products are found by what they compute; `scores` and `output`, if given, must be their
+    blocks' names. Each of `waves` waves takes `rows` queries, and walks over `keys` keys at a time.
+    Tile sizes that are left out come from the table of `arch`; with no size and no `arch`, from
+    that of the chip that the program is compiled for. Returns `sch`.
     """
-    first, second = sch.get_sblock(scores), sch.get_sblock(output)
-    blocks = sch.get_child_blocks(sch.get_sblock("root"))
-    names = [sch.get(block).name_hint for block in blocks]
-    if names[0] != scores or names[-1] != output:
-        raise ValueError(f"the blocks must run from '{scores}' to '{output}', but are {names}")
+    sizes = given(waves=waves, rows=rows, keys=keys)
 
-    *batches, query, channel, key = sch.get_loops(second)
-    tile, wave, row = sch.split(query, [None, waves, rows])
-    step, key = sch.split(key, [None, keys])
-    sch.reorder(wave, step, row, channel, key)
+    def steps(sch: Schedule, chip: str | None) -> None:
+        func = sch.mod[sch.func_working_on]
+        formulas = read_formulas(func)
+        if not formulas.is_regular:  # TVM's primitives could not tile it as it stands
+            steps(regular := Schedule(building.regular_function(func, formulas)), chip)
+            root = regular.mod["main"].body.block
+            return building.replace_root(sch, root.body, root.alloc_buffers)
+        attention = recognise(formulas, find_product(formulas))
+        for name, found in ((scores, attention.scores), (output, attention.product)):
+            if name not in (None, found.block):
+                raise NotAttentionError(f"block '{found.block}' is the product, and not '{name}'")
+        _schedule(sch, attention, replace(_table_tiles(attention, chip or _LEANEST_CHIP), **sizes))
+
+    def in_whole_rows(sch: Schedule) -> bool:
+        return schedule_whole_rows(sch, scores or "scores", output or "output", **sizes)
+
+    try:
+        return apply_recipe(sch, steps, arch, is_open=not (arch or sizes))
+    except NotAttentionError as error:
+        if attempt(sch, in_whole_rows):
+            return sch
+        raise ValueError(f"schedule_attention cannot schedule this program: {error}") from None
+
+
+def _schedule(sch: Schedule, attention: Attention, tiles: AttentionTiles) -> None:
+    product = next(
+        block
+        for block in sch.get_child_blocks(sch.get_sblock("root"))
+        if any(attention.key.same_as(x.loop_var) for x in _accesses.loops_round(sch, block))
+    )
+    wave, step = _tile_loops(sch, product, attention, tiles)
+    online = online_softmax(sch, step, product)
+    for operand, loop, scope in (
+        (online.queries, wave, "shared" if tiles.shared_queries else "wmma.matrix_a"),
+        (online.keys, step, "shared"),
+        (online.values, step, "shared"),
+    ):
+        read_at(sch, loop, operand.reader, operand.position, scope)
+        sch.compute_inline(operand.gather)
+    if tiles.shared_output and attention.outputs[0].buffer.dtype.bits < 32:
+        # A lane holds few neighbours, so the result passes through shared memory for wide stores.
+        sch.compute_inline(write_at(sch, wave, online.finish, 0, "shared"))
+    sch.annotate(step, "num_stages", tiles.stages)
+
+
+def _tile_loops(
+    sch: Schedule, product: SBlockRV, attention: Attention, tiles: AttentionTiles
+) -> tuple[LoopRV, LoopRV]:
+    """Returns the loops over waves and over tiles of keys."""
+    names = (loop.loop_var for loop in _accesses.loops_round(sch, product))
+    loops = dict(zip(names, sch.get_loops(product), strict=True))
+    lengths = {axis: _accesses.typical(attention.product.axes[axis]) for axis in attention.queries}
+    query = max(reversed(lengths), key=lengths.__getitem__, default=None)
+    queries = sch.add_unit_loop(product) if query is None else loops.pop(query)
+    tile, wave, row = sch.split(queries, [None, tiles.waves, tiles.rows])
+    columns = padded(-(-_value_size(attention) // tiles.value_parts))
+    part, column = sch.split(loops.pop(attention.channels[-1]), [None, columns])
+    step, key = sch.split(loops.pop(attention.key), [None, tiles.keys])
+
+    # The tiles of one head share K and V in the cache. Under a causal mask it matters more that
+    # the workgroups start in the order of their lengths.
+    span = masks.key_span(masks.visible(attention.logit), attention.key, {})
+    is_causal = span.first is None and algebra.depends(span.last, [query])
+    grid = [tile, *loops.values(), part] if is_causal else [*loops.values(), tile, part]
+    sch.reorder(*grid, wave, step, row, column, key)
+    sch.bind(sch.fuse(*grid), "blockIdx.x")
     sch.bind(wave, "threadIdx.y")
-    _stage_factors(sch, second, step, step)
-    write_at(sch, wave, second, 0, "wmma.accumulator")
-    sch.annotate(second, "keep_subnormals", 1)  # a softmax has many weights that small
-
-    for block in reversed(blocks[:-1]):
-        sch.compute_at(block, wave, preserve_unit_loops=True)
-        sch.set_scope(block, 0, "local")
-
-    *_, row, key, channel = sch.get_loops(first)
-    step, key = sch.split(key, [None, keys])
-    sch.reorder(step, row, key, channel)
-    _stage_factors(sch, first, wave, step)
-    write_at(sch, step, first, 0, "wmma.accumulator")
-    sch.bind(sch.fuse(*batches, tile), "blockIdx.x")
-    return sch
+    return wave, step
 
 
-def _stage_factors(sch: Schedule, product: SBlockRV, own: LoopRV, common: LoopRV) -> None:
-    """Each wave has rows of its own of the first factor, and all share the second."""
-    rows, shared = factors(sch, product)
-    read_at(sch, own, product, rows, "wmma.matrix_a")
-    read_at(sch, common, product, shared, "shared")
+def _value_size(attention: Attention) -> int:
+    return min(_accesses.typical(attention.product.axes[attention.channels[-1]]), _LARGEST_HEAD)
+
+
+def _table_tiles(attention: Attention, arch: str) -> AttentionTiles:
+    size = attention.scores.length.value
+    if size > _LARGEST_HEAD:
+        raise NotAttentionError(f"the head size is {size}, and the most is {_LARGEST_HEAD}")
+    loads = _accesses.find([attention.logit, attention.weighted.term], "TensorLoad")
+    is_heavy = algebra.depends(loads, [attention.key]) or any(
+        algebra.function_of(call) != "if_then_else" and algebra.depends(call, [DOT])
+        for call in _accesses.find(attention.logit, "Call")
+    )
+    tiles = attention_tiles(arch, size, _value_size(attention), heavy=is_heavy)
+    # Where the table is not sure that its tiles fit the registers, take its leaner ones.
+    return (
+        attention_tiles(arch, size, _value_size(attention), heavy=True) if tiles.fitted else tiles
+    )

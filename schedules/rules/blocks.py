@@ -1,8 +1,7 @@
-"""What the rules ask about a function's blocks, and how they try a step."""
+"""What the rules ask about a function's blocks."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from tvm import tirx
@@ -10,17 +9,7 @@ from tvm.s_tir import Schedule
 from tvm.s_tir.schedule import SBlockRV
 
 from memhammer.schedules import _accesses
-
-
-def attempt(sch: Schedule, step: Callable[..., object], *args: object) -> bool:
-    """Take the step, unless it is refused or returns False on a copy of the schedule."""
-    try:
-        if step(sch.copy(), *args) is False:
-            return False
-    except (RuntimeError, TypeError, ValueError):  # TVM refuses with each of these
-        return False
-    step(sch, *args)
-    return True
+from memhammer.schedules._attempts import attempt
 
 
 def all_blocks(sch: Schedule) -> list[SBlockRV]:

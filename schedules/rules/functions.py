@@ -9,6 +9,7 @@ from tvm.s_tir import Schedule
 
 from memhammer.arch import lookup
 from memhammer.schedules import _accesses
+from memhammer.schedules._attempts import attempt
 from memhammer.schedules.rules import blocks
 from memhammer.schedules.rules.choices import Choices
 from memhammer.schedules.rules.products import as_product, schedule_product
@@ -48,11 +49,11 @@ def _apply_rules(sch: Schedule, arch: str, choices: Choices) -> None:
     for block in blocks.all_blocks(sch):
         if blocks.is_elementwise(sch, block):
             if not any(as_product(sch, consumer) for consumer in sch.get_consumers(block)):
-                blocks.attempt(sch, Schedule.compute_inline, block)
+                attempt(sch, Schedule.compute_inline, block)
     products = [(block, as_product(sch, block)) for block in blocks.all_blocks(sch)]
     for block, product in products:
         if product:
-            blocks.attempt(sch, schedule_product, block, product, arch, choices)
+            attempt(sch, schedule_product, block, product, arch, choices)
     while rest := [block for block in blocks.all_blocks(sch) if not blocks.is_placed(sch, block)]:
         schedule_workgroups(sch, rest[-1], choices)
 

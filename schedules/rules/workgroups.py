@@ -12,6 +12,7 @@ from tvm.s_tir import Schedule
 from tvm.s_tir.schedule import LoopRV, SBlockRV
 
 from memhammer.schedules import _accesses
+from memhammer.schedules._attempts import attempt
 from memhammer.schedules.rules import blocks
 from memhammer.schedules.rules.choices import Choices
 from memhammer.schedules.staging import write_at
@@ -31,7 +32,7 @@ def schedule_workgroups(sch: Schedule, block: SBlockRV, choices: Choices) -> Non
         reductions = _reductions_behind(sch, block)
         return bool(reductions) and _pull_in(sch, reductions, _cut(sch, block, reductions, choices))
 
-    if not blocks.attempt(sch, with_reductions):
+    if not attempt(sch, with_reductions):
         _cut(sch, block, [], choices)
 
 
@@ -87,7 +88,7 @@ def _cut(sch: Schedule, block: SBlockRV, reductions: list[SBlockRV], choices: Ch
     sch.reorder(*grid, *box, *(loop for axis, loop in loops.items() if axis not in rows))
     if not blocks.is_elementwise(sch, block):
         for index in range(len(node.writes)):
-            blocks.attempt(sch, write_at, grid[-1], block, index, "local")
+            attempt(sch, write_at, grid[-1], block, index, "local")
     return _as_grid(sch, grid)
 
 
@@ -148,7 +149,7 @@ def _bind_as_written(sch: Schedule, block: SBlockRV) -> None:
     """The outer loops that several blocks share, or that an author has split, are the grid."""
     loops = sch.get_loops(block)
     for depth in range(len(loops), 0, -1):
-        if blocks.attempt(sch, _as_grid, loops[:depth]):
+        if attempt(sch, _as_grid, loops[:depth]):
             break
     else:
         _as_grid(sch, [sch.add_unit_loop(loops[0])])
@@ -160,4 +161,4 @@ def _bind_as_written(sch: Schedule, block: SBlockRV) -> None:
         if all(sch.get(consumer) in inside for consumer in sch.get_consumers(member))
     ]
     for member in private:
-        blocks.attempt(sch, Schedule.set_scope, member, 0, "local")
+        attempt(sch, Schedule.set_scope, member, 0, "local")
