@@ -37,7 +37,7 @@ MAY_IMPORT = {
     "views": {"layout", "runtime"},
     "problems": {"_files", "layout", "views"},
     # The file of winners lives in the runtime's cache folder, and the benchmarks time candidates.
-    "tuning": USERS | {"_script", "runtime", "benchmarks", "definition"},
+    "tuning": USERS | {"_script", "runtime", "benchmarks", "definition", "tvm"},
     "definition": {"_lazy", "_lock", "_toolchain", "arch", "compiler", "errors", "runtime"}
     | {"tuning", "tvm", "views"},
     "deploy": USERS

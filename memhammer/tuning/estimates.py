@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-_ENOUGH_WAVES = 2  # on each SIMD, for one to compute while another waits
+ENOUGH_WAVES = 2  # on each SIMD, for one to compute while another waits
 _LABEL = re.compile(r"([.$\w]+):")
 _BRANCH = re.compile(r"(?:@\S+\s+)?(?:s_c?branch\w*|bra(?:\.uni)?)\s+([.$\w]+).*")
 _JUMPS = ("s_branch", "s_endpgm", "bra", "ret")  # after which the next instruction does not run
@@ -35,7 +35,7 @@ class Estimate:
     @property
     def rank(self) -> tuple[float, ...]:
         """Less is better."""
-        return self.spills, -min(self.occupancy, _ENOUGH_WAVES), self.instructions
+        return self.spills, -min(self.occupancy, ENOUGH_WAVES), self.instructions
 
 
 def _multiply_adds(instruction: str) -> float:
