@@ -22,9 +22,10 @@ class Capacity:
     lds_step: int
     workgroups: int  # in a unit, if they need a barrier
     lds_reserved: int = 0  # for each workgroup, by the driver
+    addressable: int = 256  # registers of one wave
 
 
-_CDNA = Capacity(8, 512, 8, 64 * KIB, 512, 16)
+_CDNA = Capacity(8, 512, 8, 64 * KIB, 512, 16, addressable=512)
 _RDNA = Capacity(16, 1536, 24, 128 * KIB, 512, 32)
 _SMALL_RDNA = replace(_RDNA, registers=1024, register_step=16)
 _AMPERE = Capacity(16, 512, 8, 164 * KIB, 128, 32, lds_reserved=KIB)
@@ -48,6 +49,12 @@ _CAPACITIES = {
 
 def capacity(arch: Arch) -> Capacity:
     return arch.pick(_CAPACITIES)
+
+
+def registers_per_lane(arch: Arch, threads: int) -> int:
+    """The most that a kernel with such workgroups can have. Past that it spills."""
+    unit, waves = capacity(arch), -(-threads // (arch.wave * _SIMDS))
+    return min(unit.registers // waves // unit.register_step * unit.register_step, unit.addressable)
 
 
 def occupancy(arch: Arch, threads: int, registers: int, lds_bytes: int) -> tuple[float, str]:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from memhammer.arch import MatrixInstruction
 from memhammer.backend.amd_conversions import AmdConversions
 from memhammer.backend.amd_lanes import AmdLanes
+from memhammer.backend.amd_products import AmdProducts
 from memhammer.backend.amd_waits import barrier_note
 from memhammer.backend.arithmetic import Value, i32, llvm_type
 from memhammer.errors import CompileError
@@ -26,7 +27,7 @@ _NAN, _UPPER_HALVES = 0x7FC00000, 0x07060302
 _NATIVE_MATH = {"exp2": "exp2", intrinsics.RECIPROCAL: "rcp", "rsqrt": "rsq"}
 
 
-class AmdGenerator(AmdLanes, AmdConversions):
+class AmdGenerator(AmdLanes, AmdProducts, AmdConversions):
     CONVENTION = "protected amdgpu_kernel"
     PRIVATE_SPACE = 5
     SHARED_READ_NOTE = _NOT_A_COPY
@@ -59,7 +60,8 @@ class AmdGenerator(AmdLanes, AmdConversions):
         name, args = call.value, [self.expr(arg) for arg in call.args]
         for instruction in self.arch.matrix:
             if instruction.name == name and not instruction.is_by_lanes:
-                return self._matrix(instruction, *args)
+                result = self._matrix(instruction, *args)  # LLVM never sinks an MFMA
+                return result if "mfma" in name else self.chained(result, args[2])
         for load in self.arch.collective_loads:
             if load.name == name:
                 words = self.call(f"<{load.count} x i16>", load.symbol, *args)
@@ -92,7 +94,9 @@ class AmdGenerator(AmdLanes, AmdConversions):
                 mask = self.call(f"i{self.arch.wave}", "llvm.amdgcn.ballot", *args)
                 return self.make("i1", f"icmp ne {mask}, 0")
             case intrinsics.DOT2 if call.args[0].dtype == "float16x2":
-                return self.call("float", "llvm.amdgcn.fdot2", *args, _NO)
+                return self.chained(self.call("float", "llvm.amdgcn.fdot2", *args, _NO), args[2])
+            case "fma" if self.arch.matrix[0].is_by_lanes and call.dtype == "float32":
+                return self.chained(self.math(name, args), args[2])
             case intrinsics.DOT2 if "bfloat16" in self.arch.dot2:
                 a, b = (self.bitcast(pair, "<2 x bfloat>") for pair in args[:2])
                 return self.call("float", "llvm.amdgcn.fdot2.f32.bf16", a, b, args[2], _NO)

@@ -146,7 +146,7 @@ class Evaluator:
                 position * len(offsets) + offsets.index(first[axis]),
                 count * len(offsets),
             )
-        return self.context.holder((self.work.nest, access.element), access.buffer, count), const(
+        return self.context.holder((self.work.map, access.element), access.buffer, count), const(
             position
         )
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Iterator, Mapping
 
 from memhammer.arch import Arch
+from memhammer.errors import CompileError
 from memhammer.frontend import Kernel, Nest
 from memhammer.ir.expr import Buffer
 from memhammer.ir.stmt import Alloc, Body, Control, For, Jump, Stmt, While, rewrite, statements
@@ -19,8 +21,10 @@ from memhammer.plan.partial_sums import find_partial_sums
 from memhammer.plan.pipeline import Pipelines, expose_copies
 from memhammer.plan.products import with_guards_in_factors
 from memhammer.plan.rescaling import with_skip
+from memhammer.plan.spare_lds import improved_kernels
 from memhammer.plan.steps import Plan, Product, RegisterTile, SharedTile, Work
 from memhammer.plan.threads import Threads
+from memhammer.plan.twins import common_maps
 from memhammer.plan.vectors import InnerDims
 from memhammer.plan.widening import widen_factors
 from memhammer.plan.works import Dealer
@@ -33,6 +37,13 @@ _RESIDENT_WAVES = 8  # that LDS should leave room for: two for each of four SIMD
 
 
 def make_plan(kernel: Kernel, arch: Arch) -> Plan:
+    for improved in improved_kernels(kernel, arch):
+        with contextlib.suppress(CompileError):  # it needs more LDS than the chip has
+            return _plan(improved, arch)
+    return _plan(kernel, arch)
+
+
+def _plan(kernel: Kernel, arch: Arch) -> Plan:
     threads = Threads.of(kernel, arch)
     body = rewrite(rewrite(kernel.body, with_tests_inside), expose_copies)
     if not threads.per_thread:
@@ -51,6 +62,8 @@ def make_plan(kernel: Kernel, arch: Arch) -> Plan:
     dealer = Dealer(arch, threads, layouts, inner)
     apart = _divergent(body)
     works = {nest: dealer.work(nest, depth > 0, nest not in apart) for nest, depth in nests.items()}
+    for nest, dealt in common_maps(works).items():
+        works[nest] = dealer.work(nest, nests[nest] > 0, nest not in apart, dealt)
     wgmmas = [work for work in works.values() if isinstance(work, Product) and work.is_wgmma]
     for nest, work in works.items():
         _check_unrolling(work)

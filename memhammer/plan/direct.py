@@ -28,7 +28,7 @@ def direct_copy(variant: Variant, arch: Arch, threads: Threads) -> Expr | None:
     if not (read and write and read.buffer.scope == "global" and write.buffer.scope == "shared"):
         return None
     alike = (read.axis, read.width, read.backwards) == (write.axis, write.width, write.backwards)
-    if not alike or read.size not in arch.async_copy_bytes:
+    if not (alike or read.width == write.width == 1) or read.size not in arch.async_copy_bytes:
         return None
     return value if not arch.copies_in_lane_order or _in_lane_order(read, write, threads) else None
 

@@ -36,7 +36,7 @@ def forward_fragments(body: Body) -> Body:
             copy = result[position]
             if isinstance(copy, Nest) and writers[copy.buffer] == 1 and _fills_from_shared(copy):
                 if end := _last_use(copy, result, position, readers[copy.buffer]):
-                    result[position:end] = _inlined(copy, result[position + 1 : end])
+                    result[position:end] = inlined(copy, result[position + 1 : end])
                     gone.add(copy.buffer)
         return tuple(result)
 
@@ -65,7 +65,7 @@ def _last_use(copy: Nest, block: list[Stmt], position: int, readers: int) -> int
     return None
 
 
-def _inlined(copy: Nest, users: list[Stmt]) -> Body:
+def inlined(copy: Nest, users: list[Stmt]) -> Body:
     def element(indices: tuple[Expr, ...]) -> Expr:
         value = ops.select(copy.guard, copy.value, const(0, copy.value.dtype))
         return substitute(value, dict(zip(copy.axes, indices, strict=True)))

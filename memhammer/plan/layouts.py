@@ -6,7 +6,7 @@ tiles. Tiles that no product reaches start from the global access that they shou
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from memhammer.arch import Arch, Fragment
@@ -15,7 +15,7 @@ from memhammer.ir import dtypes, ops
 from memhammer.ir.expr import Buffer, Expr, terms
 from memhammer.ir.rewrite import loads
 from memhammer.layout import Bit, LaneLayout
-from memhammer.plan import products, vectors
+from memhammer.plan import products, twins, vectors
 from memhammer.plan.products import Factors, Feed
 from memhammer.plan.steps import Tiling
 
@@ -52,6 +52,7 @@ class Layouts:
     tiles: dict[Buffer, LaneLayout] = field(default_factory=dict)
     tilings: dict[Nest, Tiling] = field(default_factory=dict)
     mismatches: int = 0
+    both_ways: Container[Buffer] = ()  # shared tiles that products read along either dimension
 
     def of(self, buffer: Buffer) -> LaneLayout:
         return self.tiles.get(buffer) or LaneLayout((None,) * self.lane_bits)
@@ -143,12 +144,19 @@ class Layouts:
             if not access.vars.issuperset(axes):
                 continue
             if not access.value.in_registers:
-                return Feed(access.value.scope, vectors.fastest_axis(access, axes, {}))
+                return Feed(
+                    access.value.scope, self._along(access, axes), access.value in self.both_ways
+                )
             for copy, source in self._copies_of(access.value):
-                along = vectors.fastest_axis(source, copy.axes, {})
+                along = self._along(source, copy.axes)
                 moving = access.args[copy.axes.index(along)].vars if along else frozenset()
-                return Feed(source.value.scope, next((a for a in axes if a in moving), None))
+                axis = next((a for a in axes if a in moving), None)
+                return Feed(source.value.scope, axis, source.value in self.both_ways)
         return Feed()
+
+    def _along(self, access: Expr, axes: Sequence[Expr]) -> Expr | None:
+        inner = {access.value: len(access.args) - 1} if access.value in self.both_ways else {}
+        return vectors.fastest_axis(access, axes, inner)
 
     def _copies_of(self, tile: Buffer) -> Iterator[tuple[Nest, Expr]]:
         for nest in self._hottest_first():
@@ -252,9 +260,9 @@ def infer_layouts(nests: Mapping[Nest, int], arch: Arch, lane_bits: int) -> Layo
     if not lane_bits:
         return Layouts(nests, 0)
     anchors = {nest: factors for nest in nests if (factors := products.find_factors(nest))}
-    attempts = []
+    attempts, both_ways = [], twins.read_both_ways(list(nests), arch)
     for preference in range(2 * len({i.name for i in arch.matrix if i.dtype == "float16"})):
-        attempts.append(layouts := Layouts(nests, lane_bits))
+        attempts.append(layouts := Layouts(nests, lane_bits, both_ways=both_ways))
         for nest, factors in anchors.items():
             layouts.anchor(nest, factors, arch, preference)
             layouts.spread()

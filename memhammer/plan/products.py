@@ -35,6 +35,7 @@ class Feed:
 
     scope: str = ""
     axis: Expr | None = None
+    is_fixed: bool = False  # a shared tile whose layout must suit another product too
 
 
 def half_factors(value: Expr) -> tuple[Expr, Expr] | None:
@@ -210,7 +211,9 @@ def _bits_to_raise(
         deals_pairs = any(("s", 0) in load.element for load in arch.collective_loads)
         if deals_pairs or (role != "k" and sum(r == role for r, _ in instruction.d.lanes) > 1):
             return
-    direct = [f for f, feed in involved if feed.scope == "global" and feed.axis is axis]
+    direct = [
+        f for f, feed in involved if (feed.scope == "global" or feed.is_fixed) and feed.axis is axis
+    ]
     fragment = direct[0] if direct else instruction.a if role == "k" else instruction.d
     if direct or fragment.slots[0][0] == role:
         yield from (bit for r, bit in fragment.lanes if r == role)

@@ -31,7 +31,9 @@ class Dealer:
     layouts: Layouts
     inner: InnerDims
 
-    def work(self, nest: Nest, in_loop: bool, in_step: bool) -> Work:
+    def work(
+        self, nest: Nest, in_loop: bool, in_step: bool, copy_map: ThreadMap | None = None
+    ) -> Work:
         """`in_step` says that all waves reach the nest together."""
         tiling = self.layouts.tilings.get(nest)
         condition, inside = interior(nest) or (ops.FALSE, nest)
@@ -41,7 +43,7 @@ class Dealer:
         elif nest.buffer.in_registers or nest.tiles():
             dealt = lane_map(nest.axes, self.layouts.iteration(nest), self.threads)
         else:
-            dealt = self._copy_map(inside)
+            dealt = copy_map or self._copy_map(inside)
         variants: tuple[Variant, ...] = (self._variant(ops.TRUE, nest, dealt, tiling),)
         if inside is not nest:
             fast = self._variant(condition, inside, dealt, tiling)
