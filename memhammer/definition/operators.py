@@ -126,6 +126,7 @@ class _Saved:
 
     others: dict[str, Any]
     names: list[str]  # of the tensors
+    lists: dict[str, int]  # the length of each list of tensors
     is_tuple: bool  # the result
     executor: Any
 
@@ -191,20 +192,31 @@ class Operator:
         bound.apply_defaults()
         inputs = {name: None if name in self.writes else x for name, x in bound.arguments.items()}
         sources = {name: x for name, x in inputs.items() if isinstance(x, torch.Tensor)}
-        others = {name: None if name in sources else x for name, x in inputs.items()}
-        saved = _Saved(others, list(sources), isinstance(result, tuple | list), EXECUTOR.get())
+        lists = {name: x for name, x in inputs.items() if _is_tensor_list(x)}
+        others = {name: None if name in sources | lists else x for name, x in inputs.items()}
+        lengths, is_tuple = (
+            {name: len(x) for name, x in lists.items()},
+            isinstance(result, tuple | list),
+        )
+        saved = _Saved(others, list(sources), lengths, is_tuple, EXECUTOR.get())
         results = tensors_in([result] if self._wants_result else [])
-        return saved, [*sources.values()], [*sources.values(), *results]
+        return (
+            saved,
+            [*sources.values()],
+            [*sources.values(), *tensors_in(lists.values()), *results],
+        )
 
     def _gradients(
         self, saved: _Saved, incoming: Sequence[Any], tensors: Sequence[Any]
     ) -> dict[str, Any]:
         """For each tensor among the arguments, by name."""
-        sources = dict(zip(saved.names, tensors, strict=False))
+        kept = iter(tensors)
+        sources = {name: next(kept) for name in saved.names}
+        lists = {name: [next(kept) for _ in range(n)] for name, n in saved.lists.items()}
         if not self.backward:
             return autograd.raising_gradients(self.name, incoming[0], sources)
-        bound, results = self.signature.bind_partial(), tuple(tensors[len(sources) :])
-        bound.arguments.update(saved.others | sources)
+        bound, results = self.signature.bind_partial(), tuple(kept)
+        bound.arguments.update(saved.others | sources | lists)
         more = {"result": results if saved.is_tuple else results[0]} if results else {}
         gradient = tuple(incoming) if saved.is_tuple else incoming[0]
         token = EXECUTOR.set(EXECUTOR.get() or saved.executor)  # `backward` may follow `simulate`
@@ -253,12 +265,16 @@ class Operator:
         self, ctx: Any, inputs: Any, output: Any, keyword_only_inputs: Any = None
     ) -> None:
         ctx.call, _, kept = self._save(inputs, keyword_only_inputs or {}, output)
+        ctx.lists_need_gradients = _any_requires_grad(
+            *(x for x in inputs if isinstance(x, list | tuple))
+        )
         ctx.save_for_backward(*kept)
 
     def _differentiate(self, ctx: Any, *incoming: Any) -> tuple[Any, ...]:
-        if _any_requires_grad(*ctx.call.others.values()):
+        if ctx.lists_need_gradients:
             raise NotImplementedError(f"'{self.name}' has no backward pass for a list of tensors")
         found = self._gradients(ctx.call, incoming, ctx.saved_tensors)
+        found |= {name: [None] * length for name, length in ctx.call.lists.items()}
         return tuple(map(found.get, self.parameters[: len(ctx.needs_input_grad)]))
 
     def traced(self, registered: Any, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
@@ -276,6 +292,10 @@ def tensors_in(values: Iterable[Any]) -> Iterator[torch.Tensor]:
             yield value
         elif isinstance(value, (tuple, list)):
             yield from tensors_in(value)
+
+
+def _is_tensor_list(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(x, torch.Tensor) for x in value)
 
 
 def _any_requires_grad(*values: Any) -> bool:
