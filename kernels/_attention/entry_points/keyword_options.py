@@ -66,10 +66,7 @@ def make_request(
     tensors.update(tables)
     custom = modifiers.NO_CUSTOM
     if score_mod is not None or mask_mod is not None:
-        trace = modifiers.trace
-        if torch.compiler.is_compiling():  # Dynamo cannot follow our symbolic values
-            trace = torch.compiler.disable(trace)
-        custom, captured = trace(score_mod, mask_mod)
+        custom, captured = modifiers.trace(score_mod, mask_mod)
         tensors.update({table.name: t for table, t in zip(custom.tables, captured, strict=True)})
     if window is not None and integer("window", window) < 1:
         raise ValueError(f"'window' must be at least 1, or None, not {window}")

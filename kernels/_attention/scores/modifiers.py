@@ -6,9 +6,13 @@ import functools
 import inspect
 import json
 import math
-from collections.abc import Callable, Mapping
+import types
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
+
+from memhammer.kernels._attention.scores.stand_ins import StandIns
 from memhammer.kernels._attention.scores.tracing import (
     Table,
     Term,
@@ -41,7 +45,14 @@ NO_CUSTOM = Custom()
 
 def spelled(custom: Custom) -> str:
     """As text, which an operator can take."""
-    return "" if custom is NO_CUSTOM else json.dumps(custom)
+    return "" if custom is NO_CUSTOM else _as_json(custom)
+
+
+def _as_json(part: Any) -> str:
+    """`torch.compile` cannot trace `json.dumps`. No name or number here needs an escape."""
+    if isinstance(part, tuple):
+        return "[" + ",".join([_as_json(inner) for inner in part]) + "]"
+    return "null" if part is None else f'"{part}"' if isinstance(part, str) else f"{part}"
 
 
 @functools.lru_cache(maxsize=256)
@@ -71,14 +82,26 @@ def _call(name: str, function: Callable[..., Any], tracer: Tracer) -> Term:
     if not callable(function):
         raise TypeError(f"'{name}' must be a function, not {type(function).__name__}")
     args = [tracer.input("score", "float32"), *map(tracer.input, ("head", "query", "key"))]
-    params = dict(inspect.signature(function).parameters)
-    extra = {"sequence": tracer.input("sequence")} if params.pop("sequence", None) else {}
-    if name == "mask_mod" and sum(p.default is p.empty for p in params.values()) == 3:
+    names, required = _parameters(function)
+    extra = {"sequence": tracer.input("sequence")} if "sequence" in names else {}
+    if name == "mask_mod" and len(required) - ("sequence" in required) == 3:
         del args[0]
+    if torch.compiler.is_dynamo_compiling():
+        return as_value(StandIns().call(function, *args, **extra), tracer).term
     try:
         return as_value(function(*args, **extra), tracer).term
     except (TypeError, AttributeError, IndexError) as error:
         raise TypeError(f"'{name}' cannot be compiled: {error}") from error
+
+
+def _parameters(function: Any) -> tuple[Sequence[str], Sequence[str]]:
+    """The names of all, and of those without a default."""
+    if torch.compiler.is_dynamo_compiling() and type(function) is types.FunctionType:
+        code = function.__code__  # `inspect` fails on a function that the compiled code defines
+        names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        return names, names[: code.co_argcount - len(function.__defaults__ or ())]
+    params = inspect.signature(function).parameters
+    return list(params), [name for name, p in params.items() if p.default is p.empty]
 
 
 def _softcap(score: Value) -> Value:

@@ -6,7 +6,7 @@ A term is plain data. Equal functions give equal terms, and so share a compiled 
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -87,7 +87,7 @@ class Value:
         return _apply("mul", self, -1)
 
     def __abs__(self) -> Value:
-        return _apply("max", self, -self)
+        return _apply("max", self, self * -1)
 
     def __invert__(self) -> Value:
         return _apply("xor", self, True if self.term.dtype == "bool" else -1)
@@ -113,9 +113,17 @@ class Value:
     def __torch_function__(
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Value:
-        if (name := func.__name__.strip("_")) not in _TORCH:
-            raise TypeError(f"a score function cannot use torch's '{name}'")
-        return _TORCH[name](*args, **kwargs or {})
+        return apply_by_name(func.__name__, args, kwargs or {})
+
+
+def apply_by_name(function: str, args: Sequence[Any], options: Mapping[str, Any]) -> Value:
+    """A function of torch, or a tensor's method, also in its reflected and in-place forms."""
+    name = function.strip("_")
+    if name not in _TORCH and name[0] in "ri" and name[1:] in _TORCH:
+        name, args = name[1:], args[::-1] if name[0] == "r" else args
+    if name not in _TORCH:
+        raise TypeError(f"a score function cannot use torch's '{name}'")
+    return _TORCH[name](*args, **options)
 
 
 class Tracer:
@@ -229,8 +237,10 @@ _TORCH: dict[str, Callable[..., Value]] = {
     "logical_and": lambda a, b: _apply("and", a != 0, b != 0),
     "logical_or": lambda a, b: _apply("or", a != 0, b != 0),
     "logical_not": lambda x: x == 0,
-    "abs": abs,
-    "neg": lambda x: -x,
+    "abs": Value.__abs__,
+    "neg": Value.__neg__,
+    "invert": Value.__invert__,
+    "bitwise_not": Value.__invert__,
     "square": lambda x: x * x,
     "relu": lambda x: _apply("max", x, 0),
     "clamp": _clamp,
