@@ -8,11 +8,13 @@ if TYPE_CHECKING:
     from memhammer.kernels._attention.entry_points.decode import can_decode, decode_attention
     from memhammer.kernels._attention.entry_points.dense import attention
     from memhammer.kernels._attention.entry_points.merge import merge_attention
+    from memhammer.kernels._attention.entry_points.packed import packed_attention
     from memhammer.kernels._attention.entry_points.paged import paged_attention
     from memhammer.kernels._gemm.convolution import conv2d
     from memhammer.kernels._gemm.matmul import gemm
     from memhammer.kernels._integrations.distributed import sharded_attention
     from memhammer.kernels._integrations.huggingface import register_with_transformers
+    from memhammer.kernels._integrations.sdpa import replace_sdpa
     from memhammer.kernels._integrations.vllm import unified_attention
     from memhammer.kernels._permute.entry_point import permute
 
@@ -23,9 +25,11 @@ __all__ = [
     "decode_attention",
     "gemm",
     "merge_attention",
+    "packed_attention",
     "paged_attention",
     "permute",
     "register_with_transformers",
+    "replace_sdpa",
     "sharded_attention",
     "unified_attention",
 ]
@@ -39,9 +43,11 @@ _lazy.export(
         "decode_attention": "_attention.entry_points.decode",
         "gemm": "_gemm.matmul",
         "merge_attention": "_attention.entry_points.merge",
+        "packed_attention": "_attention.entry_points.packed",
         "paged_attention": "_attention.entry_points.paged",
         "permute": "_permute.entry_point",
         "register_with_transformers": "_integrations.huggingface",
+        "replace_sdpa": "_integrations.sdpa",
         "sharded_attention": "_integrations.distributed",
         "unified_attention": "_integrations.vllm",
     },

@@ -119,7 +119,7 @@ def attend_for_transformers(
     mask = None if attention_mask is None else attention_mask[..., : key.shape[2]]
     if position_bias is not None:
         mask = _with_bias(mask, position_bias)
-    dtype = _working_type(query, value)
+    dtype = _working_type(query, value, getattr(module, "training", False))
     out = attention(
         query.to(dtype).expand(max(len(query), len(key)), -1, -1, -1),
         key.to(dtype),
@@ -142,14 +142,18 @@ def _with_bias(mask: torch.Tensor | None, bias: torch.Tensor) -> torch.Tensor:
     return torch.where(mask, bias, -torch.inf) if mask.dtype == torch.bool else bias + mask
 
 
-def _working_type(query: torch.Tensor, value: torch.Tensor) -> torch.dtype:
+def _working_type(query: torch.Tensor, value: torch.Tensor, training: bool) -> torch.dtype:
     if not query.is_meta and torch.is_autocast_enabled(query.device.type):
         return torch.get_autocast_dtype(query.device.type)
     if value.dtype != torch.float32:
         return value.dtype
+    # Nobody scales a float32 model's loss, so its gradients would vanish in float16.
+    dtype = (
+        torch.bfloat16 if training or query.requires_grad or value.requires_grad else torch.float16
+    )
     warnings.warn(
-        "memhammer rounds this float32 model's queries, keys and values to float16; "
+        f"memhammer rounds this float32 model's queries, keys and values to {dtype}; "
         "load it with dtype=torch.bfloat16 or torch.float16 to avoid the copies",
         stacklevel=1,
     )
-    return torch.float16
+    return dtype

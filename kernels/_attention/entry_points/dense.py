@@ -6,6 +6,7 @@ import torch
 
 import memhammer as mh
 from memhammer.kernels._attention.checked_call import flag, present, require_tensor
+from memhammer.kernels._attention.entry_points import training
 from memhammer.kernels._attention.entry_points.keyword_options import (
     Result,
     ScoreFunction,
@@ -32,7 +33,7 @@ def attention(
     return_lse: bool = False,
     decode: bool | None = None,
 ) -> Result:
-    """Attention on [batch, heads, length, size] tensors with any strides, for inference.
+    """Attention on [batch, heads, length, size] tensors with any strides, and its gradients.
 
     Query i is at position i, so `is_causal` hides the keys after key i. `attn_mask` broadcasts to
     [batch, heads, queries, keys]; it is true where a key is seen, or a float to add to the score.
@@ -40,16 +41,14 @@ def attention(
     """
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         require_tensor(name, tensor, 4)
-    if dropout_p:
-        raise ValueError("'dropout_p' is not supported")
     if not enable_gqa and key.shape[1] not in (1, query.shape[1]):
         raise ValueError("'query' and 'key' have different numbers of heads, and enable_gqa is off")
     if attn_mask is not None:
         attn_mask = _broadcast(attn_mask, (*query.shape[:3], key.shape[2]))
     request = make_request(
-        {"q": query, "k": key, "v": value, "out": _output_like(query, value.shape[3])},
+        {"q": query, "k": key, "v": value, "out": training.output_like(query, value.shape[3])},
         {},
-        present(sinks=sinks, attn_mask=attn_mask),
+        {**present(sinks=sinks, attn_mask=attn_mask), **training.dropout_tables(dropout_p, query)},
         scale=scale,
         causal=flag("is_causal", is_causal),
         window=window,
@@ -59,7 +58,7 @@ def attention(
         max_seqlen_q=query.shape[2],
         return_lse=return_lse,
     )
-    return request.run(decode)
+    return training.run(request, decode)
 
 
 def _broadcast(mask: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
@@ -68,11 +67,3 @@ def _broadcast(mask: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
     if mask.dim() > len(shape) or any(have != 1 and have != want for have, want in pairs):
         raise ValueError(f"'attn_mask' of shape {(*mask.shape,)} does not broadcast to {shape}")
     return mask.expand(shape)
-
-
-def _output_like(query: torch.Tensor, size: int) -> torch.Tensor:
-    """With heads inside tokens if the query has them so, which saves a model its transpose."""
-    batch, heads, length, _ = query.shape
-    if query.stride(1) < query.stride(2):
-        return query.new_empty((batch, length, heads, size)).transpose(1, 2)
-    return query.new_empty((batch, heads, length, size))

@@ -125,14 +125,6 @@ def test_dense_attention_is_sdpa(arch, options):
     assert out.transpose(1, 2).is_contiguous()
 
 
-def test_dense_attention_refuses_training():
-    q = torch.randn(1, 1, 20, 32).half().requires_grad_()
-    with pytest.raises(ValueError, match="dropout_p"):
-        kernels.attention(q, q, q, dropout_p=0.1)
-    with pytest.raises(NotImplementedError, match="backward"):
-        kernels.attention(q, q, q).sum().backward()
-
-
 def every_entry_point(arguments, operands):
     kernels.unified_attention(**arguments)
     out, lse = kernels.paged_attention(*operands, scale=SCALE, return_lse=True)

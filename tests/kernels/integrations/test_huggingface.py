@@ -84,7 +84,7 @@ def test_a_float32_model_is_told_of_the_rounding():
 def test_what_cannot_be_done_is_refused():
     attend = transformers.AttentionInterface()[kernels.register_with_transformers()]
     x = torch.zeros(1, 2, 3, 32, dtype=torch.float16)
-    for option in ({"dropout": 0.1}, {"output_attentions": True}, {"indices": TOKENS}):
+    for option in ({"output_attentions": True}, {"indices": TOKENS}):
         with pytest.raises(ValueError, match=next(iter(option))):
             attend(None, x, x, x, None, **option)
     for name in ("sdpa", "eager", "some/repository", "my_flash", "our_sdpa"):

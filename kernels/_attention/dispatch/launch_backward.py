@@ -1,0 +1,50 @@
+"""Launch the programs of the backward pass."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+import memhammer as mh
+from memhammer.kernels._attention.checked_call import Call, Config
+from memhammer.schedules.tiles import backward
+from memhammer.schedules.tiles.backward import GradientTiles
+
+STATISTICS = 4  # for each row. The last is its part of the sink's gradient.
+
+
+@mh.define("memhammer.attention.statistics", stable=True)
+def statistics_program(arch: str, config: Config) -> Any:
+    from memhammer.kernels._attention.programs.backward.statistics import statistics
+
+    return statistics(config)
+
+
+@mh.define(
+    "memhammer.attention.query_gradient",
+    tiles=lambda arch, config: backward.query_tiles(arch, max(config.size, config.value_size)),
+    stable=True,
+)
+def query_program(arch: str, config: Config, tiles: GradientTiles) -> Any:
+    from memhammer.kernels._attention.programs.backward.queries import query_gradient
+
+    return query_gradient(config, tiles)
+
+
+@mh.define(
+    "memhammer.attention.key_gradients",
+    tiles=lambda arch, config: backward.key_tiles(arch, max(config.size, config.value_size)),
+    stable=True,
+)
+def key_program(arch: str, config: Config, tiles: GradientTiles) -> Any:
+    from memhammer.kernels._attention.programs.backward.keys import key_gradients
+
+    return key_gradients(config, tiles)
+
+
+def launch(call: Call, *tensors: torch.Tensor) -> None:
+    """`call` is the forward pass's. `tensors` are the gradients of out, q, k, v and lse, and the
+    statistics."""
+    for program in (statistics_program, query_program, key_program):
+        program(call.arch, call.config)(*call.arguments, *tensors)

@@ -1,0 +1,104 @@
+"""The gradients of k and v. A workgroup takes BLOCK keys, and walks over the rows that see them.
+
+Its tiles are those of `queries.py` transposed, with a key in each row. The rows of all heads that
+share a kv head add to one accumulator, so nothing is atomic and the order of the sums is fixed.
+"""
+
+from typing import Any
+
+from tvm.script import tirx as T
+
+from memhammer.kernels._attention.checked_call import Config
+from memhammer.kernels._attention.programs.backward.operands import DELTA, LOG_SUM, OFFSET
+from memhammer.kernels._attention.programs.backward.sequences import over_tiles
+from memhammer.kernels._attention.programs.backward.tiles import (
+    accumulate,
+    clear,
+    load,
+    multiply_rows,
+    store,
+)
+from memhammer.schedules.tiles.backward import GradientTiles
+from memhammer.schedules.tiles.prefill import padded
+
+
+def key_gradients(config: Config, tiles: GradientTiles) -> Any:
+    KEYS, ROWS, BLOCK = tiles.rows, tiles.step, tiles.block
+    SIZE, VALUE_SIZE, dtype = padded(config.size), padded(config.value_size), config.dtype
+
+    @T.inline
+    def one_wave(s, first_key, row_begin, row_end, wave, wanted):
+        args, wave_key = T.meta_var((s.args, first_key + wave * KEYS))
+        K = T.alloc_buffer((tiles.held_rows, SIZE), dtype, scope=tiles.held_scope)
+        V = T.alloc_buffer((tiles.held_rows, VALUE_SIZE), dtype, scope=tiles.held_scope)
+        Q = T.alloc_buffer((ROWS, SIZE), dtype, scope="shared")
+        dO = T.alloc_buffer((ROWS, VALUE_SIZE), dtype, scope="shared")
+        known = T.alloc_buffer((2 + args.renormalizes, ROWS), "float32", scope="shared")
+        S = T.alloc_buffer((KEYS, ROWS), "float32", scope="wmma.accumulator")
+        dP = T.alloc_buffer((KEYS, ROWS), "float32", scope="wmma.accumulator")
+        slope = T.alloc_buffer((KEYS, ROWS), "float32", scope="wmma.accumulator")
+        P = T.alloc_buffer((KEYS, ROWS), dtype, scope="wmma.matrix_a")
+        dS = T.alloc_buffer((KEYS, ROWS), dtype, scope="wmma.matrix_a")
+        dK = T.alloc_buffer((KEYS, SIZE), "float32", scope="wmma.accumulator")
+        dV = T.alloc_buffer((KEYS, VALUE_SIZE), "float32", scope="wmma.accumulator")
+        own, for_k, for_v = T.meta_var((tiles.first_held_row(wave), "k" in wanted, "v" in wanted))
+
+        load(K, s.by_key(args.K, 0, s.length), wave_key - own)
+        if for_k:
+            load(V, s.by_key(args.V, 0, s.length), wave_key - own)
+            clear(dK)
+        if for_v:
+            clear(dV)
+
+        steps = T.meta_var(T.ceildiv(row_end, ROWS) - row_begin // ROWS)
+        for n in T.serial(steps, annotations={"num_stages": tiles.stages}):
+            first_row = T.meta_var((row_begin // ROWS + n) * ROWS)
+            load(Q, s.by_row(args.Q), first_row)
+            load(dO, s.by_row(args.dO), first_row)
+            with T.sblock("load_statistics"):
+                T.sblock_attr({"auto_copy": 1})
+                for which, i in T.grid(*known.shape):
+                    known[which, i] = s.statistic(which, first_row + i)
+            multiply_rows(S, K, own, Q)
+            if for_k:
+                multiply_rows(dP, V, own, dO)
+            for j, i in T.grid(KEYS, ROWS):
+                if for_k and args.has_slope:
+                    slope[j, i] = s.slope(S[j, i], first_row + i, wave_key + j)
+                S[j, i] = s.score(S[j, i], first_row + i, wave_key + j, s.length)
+                log_sum = T.meta_var(known[LOG_SUM, i] if args.renormalizes else 0)
+                S[j, i] = args.weight_again(S[j, i], known[OFFSET, i], log_sum)
+            if for_v:
+                for j, i in T.grid(KEYS, ROWS):
+                    P[j, i] = T.cast(s.dropped(S[j, i], first_row + i, wave_key + j), dtype)
+                accumulate(dV, P, dO)
+            if for_k:
+                for j, i in T.grid(KEYS, ROWS):
+                    kept = T.meta_var(s.dropped(dP[j, i], first_row + i, wave_key + j))
+                    dS[j, i] = args.score_gradient(S[j, i], kept, known[DELTA, i], slope[j, i])
+                accumulate(dK, dS, Q, keep_subnormals=True)
+
+        index = T.meta_var(lambda j, d: s.key_index(first_key + j, d))
+        if for_v:
+            for j, d in T.grid(KEYS, VALUE_SIZE):
+                dV[j, d] *= args.value_gain
+            store(args.dV, index, s.length - first_key, dV, wave, tiles)
+        if for_k:
+            for j, d in T.grid(KEYS, SIZE):
+                dK[j, d] *= args.scale
+            store(args.dK, index, s.length - first_key, dK, wave, tiles)
+
+    @T.inline
+    def workgroup(s, first_key, part):
+        last_key = T.min(first_key + BLOCK, s.length) - 1
+        row_begin = s.args.token_begin(first_key, s.past) * config.group
+        row_end = s.args.token_end(last_key, s.past, s.queries) * config.group
+        for wave in T.thread_binding(tiles.waves, thread="threadIdx.y"):
+            if not tiles.apart:
+                one_wave(s, first_key, row_begin, row_end, wave, "kv")
+            elif part == 0:
+                one_wave(s, first_key, row_begin, row_end, wave, "k")
+            else:
+                one_wave(s, first_key, row_begin, row_end, wave, "v")
+
+    return over_tiles("attention_key_gradients", config, "keys", BLOCK, workgroup, 1 + tiles.apart)

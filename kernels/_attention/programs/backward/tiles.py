@@ -1,0 +1,52 @@
+"""The steps on whole tiles that the backward programs are made of."""
+
+from tvm.script import tirx as T
+
+
+@T.inline
+def load(tile, element, first_row):
+    with T.sblock("load"):
+        T.sblock_attr({"auto_copy": 1})
+        for i, d in T.grid(*tile.shape):
+            tile[i, d] = element(first_row + i, d)
+
+
+@T.inline
+def clear(tile):
+    for i, j in T.grid(*tile.shape):
+        tile[i, j] = T.float32(0)
+
+
+@T.inline
+def multiply_rows(result, A, first_row, B):
+    # result = A[first_row:] @ B^T
+    clear(result)
+    for i, j, d in T.grid(*result.shape, B.shape[1]):
+        result[i, j] += T.float32(A[first_row + i, d]) * T.float32(B[j, d])
+
+
+@T.inline
+def accumulate(result, A, B, keep_subnormals=False):
+    # result += A @ B
+    with T.sblock("accumulate"):
+        T.sblock_attr({"keep_subnormals": keep_subnormals})
+        for i, d, j in T.grid(*result.shape, B.shape[0]):
+            result[i, d] += T.float32(A[i, j]) * T.float32(B[j, d])
+
+
+@T.inline
+def store(target, index, count, tile, wave, tiles):
+    # target[index(r, d)] = the waves' tiles one below the other, for the first `count` rows.
+    ROWS, COLUMNS = T.meta_var(tuple(tile.shape))
+    dtype = T.meta_var(target.ty.dtype)
+    staged = T.alloc_buffer((tiles.block, COLUMNS), dtype, scope="shared")
+    if tiles.shared_output:
+        for i, d in T.grid(ROWS, COLUMNS):
+            staged[wave * ROWS + i, d] = T.cast(tile[i, d], dtype)
+    with T.sblock("store"):
+        T.sblock_attr({"auto_copy": 1})
+        for i, d in T.grid(ROWS, COLUMNS):
+            r = T.meta_var(wave * ROWS + i)
+            if r < count and d < target.ty.shape[-1]:
+                result = T.meta_var(staged[r, d] if tiles.shared_output else tile[i, d])
+                target[index(r, d)] = T.cast(result, dtype)

@@ -1,0 +1,111 @@
+"""Tile sizes of attention's backward pass, for each family of chips."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from memhammer.arch import lookup
+
+LARGEST_HEAD = 256
+
+
+@dataclass(frozen=True)
+class GradientTiles:
+    """A workgroup holds a block of rows and walks over keys, or the other way round."""
+
+    waves: int
+    rows: int  # that each wave holds
+    step: int  # keys or rows in each step of the walk
+    stages: int
+    shared_operands: bool = False  # what a workgroup holds stays in shared memory
+    shared_output: bool = False  # pass the gradients through shared memory, for wider stores
+    apart: bool = False  # the gradients of k and of v have a workgroup each
+
+    @property
+    def block(self) -> int:
+        return self.waves * self.rows
+
+    @property
+    def held_scope(self) -> str:
+        return "shared" if self.shared_operands else "wmma.matrix_a"
+
+    @property
+    def held_rows(self) -> int:
+        return self.block if self.shared_operands else self.rows
+
+    def first_held_row(self, wave: Any) -> Any:
+        """Where a wave's own rows start in a tile that it holds."""
+        return wave * self.rows if self.shared_operands else 0
+
+
+def _cuda(waves: int, rows: int, step: int, stages: int, **more: Any) -> GradientTiles:
+    options = {"shared_operands": True, "shared_output": True} | more
+    return GradientTiles(waves, rows, step, stages, **options)
+
+
+def _amd(waves: int, rows: int, step: int, stages: int = 2, **more: Any) -> GradientTiles:
+    """The compiler moves the operands to shared memory where registers run out."""
+    return GradientTiles(waves, rows, step, stages, **more)
+
+
+# For heads up to each size: the tiles for the gradient of q, and for those of k and v.
+_CDNA = {
+    64: (_amd(4, 32, 64), _amd(4, 32, 32)),
+    128: (_amd(4, 32, 32), _amd(4, 16, 32)),
+    256: (_amd(4, 16, 16), _amd(4, 16, 16, apart=True)),
+}
+_RDNA = {
+    64: (_amd(4, 16, 32), _amd(4, 16, 32)),
+    128: (_amd(4, 16, 16), _amd(4, 16, 16)),
+    256: (_amd(2, 16, 16, 1), _amd(2, 16, 16, 1, apart=True)),
+}
+_MMA_SYNC = {
+    64: (_cuda(4, 16, 64, 2), _cuda(4, 16, 64, 2)),
+    128: (_cuda(4, 16, 32, 2), _cuda(4, 16, 32, 2)),
+    256: (_cuda(4, 16, 32, 2), _cuda(4, 16, 32, 2, apart=True)),
+}
+_TABLES = {
+    "cdna2": _CDNA,
+    "cdna3": _CDNA,
+    "cdna4": _CDNA,
+    "rdna3": _RDNA,
+    "rdna4": _RDNA,
+    "ampere": _MMA_SYNC,
+    "hopper": _MMA_SYNC,
+    "hopper_wgmma": {
+        64: (_cuda(16, 16, 64, 4), _cuda(4, 16, 64, 2, shared_operands=False)),
+        128: (_cuda(12, 16, 64, 3), _cuda(8, 16, 64, 4)),
+        256: (_cuda(8, 16, 32, 3), _cuda(8, 16, 32, 2, apart=True)),
+    },
+}
+
+
+def query_tiles(arch: str, size: int) -> list[GradientTiles]:
+    """From the fastest to the leanest, for the larger of the head sizes."""
+    return list(_and_leaner(_row(arch, size)[0], can_part=False))
+
+
+def key_tiles(arch: str, size: int) -> list[GradientTiles]:
+    return list(_and_leaner(_row(arch, size)[1], can_part=True))
+
+
+def _row(arch: str, size: int) -> tuple[GradientTiles, GradientTiles]:
+    table = lookup(arch).pick(_TABLES)
+    return table[min(limit for limit in table if limit >= size)]
+
+
+def _and_leaner(tiles: GradientTiles, can_part: bool) -> Iterator[GradientTiles]:
+    """Each needs fewer registers than the one before, for options that take some."""
+    yield tiles
+    if tiles.waves > 8:
+        yield (tiles := replace(tiles, waves=8))
+    while tiles.step > 32 or (tiles.step > 16 and tiles.rows == 16):
+        yield (tiles := replace(tiles, step=tiles.step // 2))
+    if tiles.rows > 16:
+        yield (tiles := replace(tiles, rows=16))
+    if can_part and not tiles.apart:
+        yield (tiles := replace(tiles, apart=True))
+    if (tiles.step, tiles.stages, tiles.shared_operands) != (16, 1, True):
+        yield replace(tiles, step=16, stages=1, shared_operands=True)
