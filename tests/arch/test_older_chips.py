@@ -47,7 +47,7 @@ def test_products_agree_with_a_newer_chips(arch, dtype):
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_the_products_of_rdna2_as_machine_code_of_rdna3(dtype, monkeypatch):
-    """No emulator knows gfx10's encodings. Its successor has the same dot2 and lane exchanges."""
+    """The emulator lacks gfx10's encodings. Its successor has the same dot2 and lane exchanges."""
     launcher, older = emulator(), lookup("gfx1030")
     chip = dataclasses.replace(lookup("gfx1100"), matrix=older.matrix, dot2=older.dot2)
     monkeypatch.setitem(ARCHITECTURES, "gfx1100", chip)
