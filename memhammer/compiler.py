@@ -21,10 +21,13 @@ from memhammer.ir.probes import print_warnings
 from memhammer.ir.read import read_function
 from memhammer.ir.stmt import Function
 from memhammer.ir.write import write_function
-from memhammer.lower import lower_plan
+from memhammer.lockstep import lower_threads
+from memhammer.lower import formula, lower_plan
 from memhammer.plan import Plan, make_plan
 from memhammer.report import Report, make_report
+from memhammer.runtime.sequence import Host
 from memhammer.runtime.signature import Signature
+from memhammer.source import Reading, read_source
 
 _T = TypeVar("_T")
 _RECURSION = 8_000  # expressions are walked recursively; much more would overflow the C stack
@@ -84,9 +87,13 @@ def functions_of(source: Any) -> dict[str, tirx.PrimFunc]:
 
 
 class Build:
-    """One function on its way to one architecture. Each stage runs when first asked for."""
+    """One kernel on its way to one architecture. Each stage runs when first asked for.
 
-    def __init__(self, func: tirx.PrimFunc, name: str, arch: Arch) -> None:
+    `part` says which kernel, of a function that takes several launches.
+    """
+
+    def __init__(self, func: tirx.PrimFunc, name: str, arch: Arch, part: int | None = None) -> None:
+        self.part = part
         self._given, self.source = func, _per_chip.for_chip(func, arch.name)
         self.source_name, self.chip, self.arch = name, arch, arch.name
         self.is_lowered = ARCH in (func.attrs or {})
@@ -97,21 +104,43 @@ class Build:
 
     def retargeted(self, arch: Arch) -> Build:
         if arch not in self._others:
-            self._others[arch] = Build(self._given, self.source_name, arch)
+            self._others[arch] = Build(self._given, self.source_name, arch, self.part)
         return self._others[arch]
 
     @_Stage
+    def reading(self) -> Reading:
+        return read_source(self.source, self.source_name)
+
+    @property
+    def kernel(self) -> Function:
+        """As the author wrote it."""
+        launches = self.reading.launches
+        if self.part is None and not launches.is_single:
+            cause = f"'{self.source_name}' has several grids or global temporaries"
+            raise CompileError(cause, "give it to memhammer.compile or tvm.build, or split it")
+        return launches.kernels[self.part or 0]
+
+    @property
+    def has_plan(self) -> bool:
+        return not self.is_lowered and not self.reading.runs_in_lockstep(self.kernel)
+
+    @_Stage
     def plan(self) -> Plan:
-        return make_plan(read_kernel(read_function(self.source, self.source_name)), self.chip)
+        return make_plan(read_kernel(self.kernel), self.chip)
 
     @property
     def warnings(self) -> tuple[CompileWarning, ...]:
-        planned = () if self.is_lowered else self.plan.warnings
-        return (*planned, *print_warnings(self.function))
+        read = () if self.is_lowered or self.part else self.reading.warnings
+        planned = self.plan.warnings if self.has_plan else ()
+        return (*read, *planned, *print_warnings(self.function))
 
     @_Stage
     def lowered(self) -> tirx.PrimFunc:
-        return self.source if self.is_lowered else write_function(lower_plan(self.plan))
+        if self.is_lowered:
+            return self.source
+        if self.has_plan:
+            return write_function(lower_plan(self.plan))
+        return write_function(lower_threads(self.kernel, self.chip))
 
     @_Stage
     def function(self) -> Function:
@@ -159,8 +188,24 @@ class Build:
 
     @_Stage
     def report(self) -> Report:
-        plan = None if self.is_lowered else self.plan
-        return make_report(self.name, self.chip, self.frame, self.assembly, plan, self.warnings)
+        known = self.name, self.chip, self.frame, self.assembly
+        if self.has_plan or self.is_lowered:
+            return make_report(*known, self.plan if self.has_plan else None, self.warnings)
+        return make_report(*known, None, self.warnings, "the program gives each thread its work")
+
+    @property
+    def host(self) -> Host:
+        """How the function's kernels are launched."""
+        launches = self.reading.launches
+        counts = len(launches.function.params), len(launches.temporaries)
+        return Host(*counts, launches.steps(formula))
+
+    def launched(self) -> list[Build]:
+        """A build for each of the function's kernels."""
+        if self.is_lowered or self.reading.launches.is_single:
+            return [self]
+        parts = range(len(self.reading.launches.kernels))
+        return [Build(self._given, self.source_name, self.chip, part) for part in parts]
 
 
 def start_build(source: Any, arch: Any) -> Build:
@@ -175,6 +220,10 @@ def start_build(source: Any, arch: Any) -> Build:
 def lower(func: Any, arch: Any) -> tvm.IRModule:
     """The per-thread TensorIR of a PrimFunc, an IRModule or a Schedule."""
     chip = arch_of(arch)
-    builds = {name: Build(f, name, chip) for name, f in functions_of(func).items()}
+    builds = {
+        name if build.part is None else build.kernel.name: build
+        for name, function in functions_of(func).items()
+        for build in Build(function, name, chip).launched()
+    }
     issue(warning for build in builds.values() for warning in build.warnings)
     return tvm.IRModule({name: build.lowered for name, build in builds.items()})

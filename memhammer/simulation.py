@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeGuard
 
+from memhammer import _tvm_runtime
 from memhammer.arch import Arch, lookup
 from memhammer.definition.images import CachedImage
 from memhammer.runtime.image import Dim3, Image
@@ -104,6 +105,7 @@ def simulate(arch: Any, launcher: Launcher | None = None) -> Iterator[Run]:
     executor = _Executor(chip, launcher, Run(chip.name))
     token = EXECUTOR.set(executor)
     try:
-        yield executor.run
+        with _tvm_runtime.simulating():
+            yield executor.run
     finally:
         EXECUTOR.reset(token)

@@ -55,3 +55,23 @@ def scale_rows(starts: T.handle, a: T.handle, factor: T.float32, b: T.handle):
             for j in range(512):
                 B[row, j] = T.cast(T.float32(A[Starts[row + 1], j]) * factor, "{dtype}")
 """
+
+
+# Sums the rows by halving their number `steps` times, with a launch for each step.
+HALVING = """
+@T.prim_func(s_tir=True)
+def halving(a: T.handle, B: T.Buffer((64,), "float32"), steps: T.int32):
+    rows = T.int32()
+    A = T.match_buffer(a, (rows, 64), "float32")
+    Sums = T.sblock_alloc_buffer((rows, 64), "float32")
+    for row in T.thread_binding(rows, thread="blockIdx.x"):
+        for j in range(64):
+            Sums[row, j] = A[row, j]
+    for step in range(steps):
+        half = rows >> step + 1
+        for row in T.thread_binding(half, thread="blockIdx.x"):
+            for j in T.thread_binding(64, thread="threadIdx.x"):
+                Sums[row, j] += Sums[row + half, j]
+    for j in range(64):
+        B[j] = Sums[0, j]
+"""

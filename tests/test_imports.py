@@ -30,6 +30,8 @@ MAY_IMPORT = {
     "frontend": FRONT,
     "plan": FRONT | {"arch", "frontend"},
     "lower": FRONT | {"arch", "frontend", "plan"},
+    "source": FRONT | {"frontend", "tvm"},
+    "lockstep": FRONT | {"arch", "frontend", "plan", "lower"},
     "report": FRONT | {"arch", "frontend", "plan"},
     "backend": {"_files", "_toolchain", "arch", "ir", "errors", "tvm"},
     "sim": {"arch", "ir", "errors"},
@@ -42,6 +44,8 @@ MAY_IMPORT = {
     | {"tuning", "tvm", "views"},
     "deploy": USERS
     | {"runtime", "benchmarks", "errors", "definition", "tuning", "_script", "_toolchain"},
+    "tvm_pipeline": {"_toolchain", "_tvm_runtime", "arch", "backend", "compiler", "definition"}
+    | {"errors", "ir", "runtime", "schedules", "tvm"},
     "schedules": USERS - {"kernels"} | {"_per_chip", "tvm"},
     "kernels": USERS | {"tvm"},
 }

@@ -84,7 +84,7 @@ class AmdGenerator(AmdLanes, AmdProducts, AmdConversions):
                 return self.call("void", "llvm.amdgcn.s.waitcnt", i32(_NO_LOADS_LEFT))
             case intrinsics.UNIFORM:
                 return self.call("i32", "llvm.amdgcn.readfirstlane", *args)
-            case intrinsics.SHUFFLE:
+            case intrinsics.SHUFFLE | intrinsics.SHUFFLE_ACTIVE:
                 return self.permute(*args)
             case intrinsics.SHUFFLE_XOR:
                 return self.swap(args[0], call.args[1].value)

@@ -88,6 +88,9 @@ class NvidiaGenerator(GroupProducts, PtxConversions):
                 return self.call(
                     "i32", "llvm.nvvm.shfl.sync.idx.i32", _ALL_LANES, word, lane, i32(31)
                 )
+            case intrinsics.SHUFFLE_ACTIVE:
+                active = self.call("i32", "llvm.nvvm.activemask")
+                return self.call("i32", "llvm.nvvm.shfl.sync.idx.i32", active, *args, i32(31))
             case intrinsics.SHUFFLE_XOR:
                 return self.call("i32", "llvm.nvvm.shfl.sync.bfly.i32", _ALL_LANES, *args, i32(31))
             case intrinsics.ANY:

@@ -52,7 +52,11 @@ def builds_of(args: argparse.Namespace) -> dict[str, Build]:
     names = usual if args.func is None else [args.func] if args.func in found else partly
     if not names:
         raise ValueError(f"{args.file} has no '{args.func}', only {', '.join(found)}")
-    return {n: Build(func, n.split(".")[-1], chip) for n, func in found.items() if n in names}
+    return {
+        name if build.part is None else f"{name}.launch{build.part}": build
+        for name in filter(names.__contains__, found)
+        for build in Build(found[name], name.split(".")[-1], chip).launched()
+    }
 
 
 def save(args: argparse.Namespace, path: Path, data: bytes) -> None:

@@ -206,7 +206,8 @@ def _text_of(build: Build) -> str:
     import tvm_ffi
 
     shape = tvm_ffi.structural_hash(build.source, map_free_vars=True)
-    return f"{build.source_name} for {build.arch}: {shape} {build.source.script()}"
+    part = "" if build.part is None else f", launch {build.part},"
+    return f"{build.source_name}{part} for {build.arch}: {shape} {build.source.script()}"
 
 
 _builds_in_child: dict[str, Build] = {}

@@ -10,18 +10,26 @@ from memhammer._lock import compiler_lock
 from memhammer.definition import keys
 from memhammer.definition.images import CachedImage, start_build
 from memhammer.runtime.program import DRY_RUN, EXECUTOR, NO_PROGRAM, Program
+from memhammer.runtime.sequence import ProgramSequence
 from memhammer.runtime.tensors import is_compiling, outside_graph
 
 
 def _program(source: Any, arch: Any) -> Program:
     build = start_build(source, arch)
-    return Program(CachedImage(build.arch, lambda: build))
+    parts = build.launched()
+    images = [
+        CachedImage(build.arch, functools.partial(parts.__getitem__, i)) for i in range(len(parts))
+    ]
+    if parts == [build]:
+        return Program(images[0])
+    # It is called as a program is.
+    return cast(Program, ProgramSequence(build.source_name, build.host, images))
 
 
 def compile(func: Any, arch: Any) -> Program:
     """Compile a PrimFunc, an IRModule of one function, or a Schedule."""
     program = _program(func, arch)
-    _ = program.binary  # so that errors and warnings show here, and not at the first launch
+    _ = program.assembly  # so that errors and warnings show here, and not at the first launch
     return program
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 from memhammer.frontend.compact import compact_tiles
-from memhammer.frontend.grid import find_grid, runs_in_lockstep
+from memhammer.frontend.grid import find_grid
 from memhammer.frontend.kernel import Kernel, Nest, Phase, Team
 from memhammer.frontend.nests import collect_nests
 from memhammer.frontend.normalize import normalize
@@ -19,9 +19,8 @@ __all__ = ["Kernel", "Nest", "Phase", "Team", "read_kernel"]
 
 
 def read_kernel(function: Function) -> Kernel:
-    lockstep = runs_in_lockstep(function)
-    body = inline_scalars(function.body, keep_barriers=lockstep)
-    kernel = find_grid(dataclasses.replace(function, body=body), lockstep)
+    body = inline_scalars(function.body, keep_barriers=False)
+    kernel = find_grid(dataclasses.replace(function, body=body))
     body = pad_edges(collect_nests(compact_tiles(kernel), kernel), kernel)
     body = normalize(unroll_register_loops(body), kernel)
     return assign_teams(dataclasses.replace(kernel, body=body))

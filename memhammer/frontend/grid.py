@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from memhammer.errors import CompileWarning
 from memhammer.frontend.checks import check_header, check_unit_count, is_known_at_launch
 from memhammer.frontend.kernel import Kernel, Phase
-from memhammer.frontend.scalars import BARRIERS
 from memhammer.ir import ops
 from memhammer.ir.expr import Expr, const, var
 from memhammer.ir.stmt import (
     Alloc,
     Body,
-    Effect,
     For,
     Function,
     If,
@@ -33,43 +31,37 @@ GRID_AXES = ("blockIdx.x", "blockIdx.y", "blockIdx.z")
 UNIT_AXES = ("threadIdx.x", "threadIdx.y", "threadIdx.z")
 
 
-def runs_in_lockstep(function: Function) -> bool:
-    """Whether it is one of TVM's own GPU programs, whose threads run together."""
-    everything = list(statements(function.body))
-    if not any(isinstance(s, For) and s.thread == "threadIdx.x" for s in everything):
-        return False
-    barriers = any(isinstance(s, Effect) and s.value.value in BARRIERS for s in everything)
-    reduction = next((stmt for stmt in everything if stmt.site.reduces_threads), None)
-    if barriers and reduction:
-        cause = "a reduction is bound to threads in a function that has its own barriers"
-        raise reduction.site.error(cause, "remove the barriers; the compiler places them")
-    scheduled = any(key.endswith("is_scheduled") and on for key, on in function.attrs.items())
-    # A schedule keeps the serial result, and only in order do threads add to one element.
-    return barriers or (scheduled and not reduction)
-
-
-def find_grid(function: Function, lockstep: bool) -> Kernel:
-    check_header(function)
-    grid: dict[str, tuple[Expr, Expr]] = {}
-    body = _lift_grid(function.body, grid)
+def find_grid(function: Function) -> Kernel:
+    grid, body = _workgroup(function)
     if any(isinstance(s, Alloc) and s.buffer.scope.startswith("wmma") for s in statements(body)):
         body = rewrite(body, _drop_idle_lanes)
-    bound = [s for s in statements(body) if isinstance(s, For) and _is_unit(s)]
+    units = _units(itertools.chain(*_phases(body)))
+    warnings = tuple(_early_returns(function.body, False))[:1]
+    return Kernel(function, grid, units, _bind_units(body, units), warnings=warnings)
+
+
+def find_threads(function: Function) -> Kernel:
+    """For one of TVM's own GPU programs. The kernel's body is that of one thread."""
+    grid, body = _workgroup(function)
+    units = _units(s for s in statements(body) if isinstance(s, For) and _is_unit(s))
+    return Kernel(function, grid, units, rewrite(body, lambda s: _as_thread_index(s, units)))
+
+
+def _workgroup(function: Function) -> tuple[dict[str, tuple[Expr, Expr]], Body]:
+    check_header(function)
+    grid: dict[str, tuple[Expr, Expr]] = {}
+    return grid, _lift_grid(function.body, grid)
+
+
+def _units(loops: Iterable[For]) -> dict[str, Expr]:
     extents: dict[str, int] = {}
-    for loop in bound if lockstep else itertools.chain(*_phases(body)):
+    for loop in loops:
         if not loop.extent.is_const or loop.extent.value < 1:
             cause = f"the extent of {loop.thread} is {loop.extent}"
             raise loop.site.error(cause, "make it a positive constant")
         extents[loop.thread] = max(extents.get(loop.thread, 1), loop.extent.value)
     check_unit_count(extents)
-    units = {t: var("t" + t[-1], "int32", 0, extents[t] - 1) for t in UNIT_AXES if t in extents}
-    if lockstep:
-        threads = rewrite(body, lambda stmt: _as_thread_index(stmt, units))
-        return Kernel(
-            function, grid, units, (Phase(order=tuple(units.values()), body=threads),), True
-        )
-    warnings = tuple(_early_returns(function.body, False))[:1]
-    return Kernel(function, grid, units, _bind_units(body, units), warnings=warnings)
+    return {t: var("t" + t[-1], "int32", 0, extents[t] - 1) for t in UNIT_AXES if t in extents}
 
 
 def _early_returns(body: Body, parallel: bool) -> Iterator[CompileWarning]:
@@ -94,7 +86,7 @@ def _as_thread_index(stmt: Stmt, units: dict[str, Expr]) -> Body:
     return body if takes_part is ops.TRUE else (If(takes_part, body=body, site=stmt.site),)
 
 
-def _is_grid(stmt: Stmt) -> bool:
+def is_grid(stmt: Stmt) -> bool:
     return isinstance(stmt, For) and stmt.thread in GRID_AXES
 
 
@@ -102,17 +94,26 @@ def _is_unit(stmt: Stmt) -> bool:
     return isinstance(stmt, For) and stmt.thread in UNIT_AXES
 
 
+def is_one_grid(body: Body) -> bool:
+    """Whether nothing but names and allocations stand outside the loops over workgroups."""
+    if not any(map(is_grid, statements(body))):
+        return True
+    *before, last = body
+    wraps = is_grid(last) or _is_unit(last) or (isinstance(last, If) and not last.otherwise)
+    plain = all(isinstance(stmt, Alloc | Let) for stmt in before)
+    return wraps and plain and (is_grid(last) or is_one_grid(last.bodies()[0]))
+
+
 def _lift_grid(body: Body, grid: dict[str, tuple[Expr, Expr]]) -> Body:
     """The body of one workgroup."""
-    loop = next(filter(_is_grid, statements(body)), None)
+    loop = next(filter(is_grid, statements(body)), None)
     if loop is None:
         return body
     *before, last = body
-    wraps = _is_grid(last) or _is_unit(last) or (isinstance(last, If) and not last.otherwise)
-    if not wraps or not all(isinstance(stmt, Alloc | Let) for stmt in before):
-        cause = "a blockIdx loop does not enclose the whole function"
-        raise loop.site.error(cause, "give each function one grid, as its outermost loops")
-    if not (isinstance(last, For) and _is_grid(last)):
+    if not is_one_grid(body):
+        cause = "a blockIdx loop does not enclose all the work of its launch"
+        raise loop.site.error(cause, "make the loops of each grid its outermost ones")
+    if not (isinstance(last, For) and is_grid(last)):
         return (*before, with_bodies(last, lambda inner: _lift_grid(inner, grid)))
     if last.thread in grid:
         raise last.site.error(f"two loops are bound to {last.thread}", "fuse them into one")

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from memhammer.errors import CompileWarning
 from memhammer.ir import ops
-from memhammer.ir.expr import Buffer, Expr
+from memhammer.ir.expr import Buffer, Expr, const
 from memhammer.ir.lowered import symbols_of
 from memhammer.ir.rewrite import loads
 from memhammer.ir.stmt import Body, Control, Function, Let, Store, statements
@@ -108,6 +108,14 @@ class Kernel:
         """Whether the nest is plainly each thread's own work, and so unrolls whole."""
         own = any(not expr.vars.isdisjoint(self.units.values()) for expr in nest.exprs())
         return self.per_thread and own
+
+    @property
+    def unit_number(self) -> Expr:
+        """Within the workgroup, as the hardware counts: the first axis runs fastest."""
+        number = const(0)
+        for unit in reversed(list(self.units.values())):
+            number = number * unit.extent + (unit if unit.hi else 0)
+        return number
 
     @property
     def unit_count(self) -> int:

@@ -29,6 +29,7 @@ UNIFORM = "uniform"  # (int32) a value that all lanes share, moved to a scalar r
 SHUFFLE = "shuffle"  # (word, lane) that lane's 32-bit word
 SHUFFLE_XOR = "shuffle_xor"  # (word, constant) the word of lane ^ constant
 QUAD_BROADCAST = "quad_broadcast"  # (word, constant) the word of lane & ~3 | constant; AMD only
+SHUFFLE_ACTIVE = "shuffle_active"  # (word, lane) where some lanes may be elsewhere, and give junk
 ANY = "any"  # (bool) whether it holds in any lane
 
 COPY_ASYNC = "copy_async"  # (shared address, global address, bytes, bool) zeros where false

@@ -48,25 +48,25 @@ _SYNCS = {
     "shared.dyn": intrinsics.BARRIER,
     "warp": intrinsics.WAVE_SYNC,
 }
-_REDUCTION_AXIS = 2
+REDUCTION_AXIS = 2
 
 View = Callable[[Sequence[Expr]], tuple[Buffer, tuple[Expr, ...]]]
 
 
 def read_function(func: tirx.PrimFunc, name: str = "main") -> Function:
-    return _Reader().function(func, name)
+    return Reader().function(func, name)
 
 
-def _op_name(node: Any) -> str:
+def op_name(node: Any) -> str:
     is_call = isinstance(node, tvm.ir.Call) and isinstance(node.op, tvm.ir.Op)
     return str(node.op.name).partition(".")[2] if is_call else ""
 
 
 def _is_print(node: Any) -> bool:
-    return _op_name(node) == "call_extern" and node.args[0].value == probes.PRINT
+    return op_name(node) == "call_extern" and node.args[0].value == probes.PRINT
 
 
-def _dtype(node: Any) -> str:
+def dtype_of(node: Any) -> str:
     return str(getattr(node.ty, "dtype", "")) or "void"
 
 
@@ -80,18 +80,18 @@ def _leading_assumptions(node: Any) -> Iterator[Any]:
             yield from _leading_assumptions(node.block.body)
         case "AssertStmt":
             yield node.condition
-        case "Evaluate" if _op_name(node.value) == "assume":
+        case "Evaluate" if op_name(node.value) == "assume":
             yield node.value.args[0]
 
 
-class _Reader:
+class Reader:
     def __init__(self) -> None:
         self.values: dict[Any, Expr] = {}
         self.views: dict[Any, View] = {}
         self.site = Site()
         self.assumed: list[Any] = []
         self.facts: dict[str, dict[str, int]] = {}
-        self.threads: set[Expr] = set()  # the variables of threadIdx loops
+        self.threads: dict[Expr, str] = {}  # the variables of threadIdx loops, and their axes
 
     def function(self, func: tirx.PrimFunc, name: str) -> Function:
         self.assumed = list(_leading_assumptions(func.body))
@@ -137,7 +137,7 @@ class _Reader:
             taken = {value.value for value in self.values.values()}
             name = next(n for i in range(99) if (n := node.name + "_" * i) not in taken)
             facts: dict[str, Any] = {"lo": lo, **self.facts.get(name, {})}
-            self.values[node] = var(name, self._checked(_dtype(node)), **facts)
+            self.values[node] = var(name, self._checked(dtype_of(node)), **facts)
         return self.values[node]
 
     def _params(self, func: tirx.PrimFunc) -> tuple[Buffer | Expr, ...]:
@@ -167,18 +167,20 @@ class _Reader:
     def _buffer(self, node: Any, offset: int = 0) -> Buffer:
         kind = node.ty
         scope = {"shared.dyn": "shared", "": "global"}.get(kind.storage_scope, kind.storage_scope)
-        dtype = self._checked(str(kind.dtype.dtype))
+        dtype, lanes = dtypes.split(str(kind.dtype.dtype))
+        dtype = self._checked(dtype)
         shape, strides = tuple(map(self.expr, kind.shape)), tuple(map(self.expr, kind.strides))
+        shape += (const(lanes),) * (lanes > 1)
         align = max(min(int(kind.data_alignment), 16), dtypes.size(dtype))
         buffer = Buffer(str(node.name), dtype, shape, str(scope), strides, align, offset)
         if scope not in SCOPES:
             fix = f"use one of {', '.join(SCOPES)}"
             raise self.site.error(f"the scope '{scope}' is unknown", fix, buffer)
-        if dtypes.split(dtype)[1] > 1:
+        if lanes > 1 and (scope == "global" or strides):
             fix = "make the vector a last dimension; copies are vectorized for you"
-            raise self.site.error(f"its elements are vectors ({dtype})", fix, buffer)
+            raise self.site.error(f"its elements are vectors ({dtype}x{lanes})", fix, buffer)
         if isinstance(kind.elem_offset, tvm.ir.Var):
-            self.values[kind.elem_offset] = const(0, _dtype(kind.elem_offset))
+            self.values[kind.elem_offset] = const(0, dtype_of(kind.elem_offset))
         elif self.expr(kind.elem_offset).value != 0:
             raise self.site.error("it has an elem_offset", "add the offset to the indices", buffer)
         self.views[node] = lambda indices: (buffer, tuple(indices))
@@ -209,7 +211,7 @@ class _Reader:
             case "AttrStmt" if node.attr_key == "thread_extent":
                 extent, thread = _signed(self.expr(node.value)), str(node.node.thread_tag)
                 index = self._counter(node.node.var.name, extent, thread)
-                self.values[node.node.var] = ops.cast(index, _dtype(node.node.var))
+                self.values[node.node.var] = ops.cast(index, dtype_of(node.node.var))
                 yield For(index, extent, thread, body=self.body(node.body), site=site)
             case "AttrStmt":
                 yield from self.body(node.body)
@@ -233,8 +235,8 @@ class _Reader:
                 yield Store(buffer, indices, self.expr(node.value), site=site)
             case "Break" | "Continue" | "Return":
                 yield Jump("exit" if kind == "Return" else kind.lower(), site=site)
-            case "Evaluate" if _op_name(node.value) in _JUMPS:
-                yield Jump(_JUMPS[_op_name(node.value)], site=site)
+            case "Evaluate" if op_name(node.value) in _JUMPS:
+                yield Jump(_JUMPS[op_name(node.value)], site=site)
             case "AssertStmt" if not any(map(node.condition.same_as, self.assumed)):
                 message = "".join(str(part.value) for part in node.message_parts)
                 failure = probes.Report(message, fails=True, site=site)
@@ -243,7 +245,7 @@ class _Reader:
                 _, text, *values = node.value.args
                 yield probes.printed(str(text.value), tuple(map(self.expr, values)), site)
             case "AssertStmt" | "Evaluate" if (
-                kind == "AssertStmt" or _op_name(node.value) == "assume"
+                kind == "AssertStmt" or op_name(node.value) == "assume"
             ):
                 condition = node.condition if kind == "AssertStmt" else node.value.args[0]
                 if not any(condition.same_as(known) for known in self.assumed):
@@ -276,7 +278,7 @@ class _Reader:
         once = {part: var_like("bound", part) for part in (start, step) if part.buffers}
         yield from (Let(named, part, site=self.site) for part, named in once.items())
         position = once.get(start, start) + index * once.get(step, step)
-        self.values[name] = ops.cast(position, _dtype(name))
+        self.values[name] = ops.cast(position, dtype_of(name))
         stages = int(node.annotations.get(STAGES, 1))
         if stages < 1:
             raise self.site.error(f"{STAGES} is {stages}", "use 1 or more")
@@ -285,7 +287,7 @@ class _Reader:
     def _counter(self, name: Any, extent: Expr, thread: str) -> Expr:
         index = var(str(name), extent.dtype, 0, max(extent.hi - 1, 0))
         if thread.startswith("threadIdx"):
-            self.threads.add(index)
+            self.threads[index] = thread
         return index
 
     def _block(self, realize: Any) -> Iterator[Stmt]:
@@ -304,8 +306,8 @@ class _Reader:
         body: list[Stmt] = []
         first = []
         for axis, value in zip(block.iter_vars, realize.iter_values, strict=True):
-            index = self.values[axis.var] = ops.cast(self.expr(value), _dtype(axis.var))
-            if axis.iter_type == _REDUCTION_AXIS:
+            index = self.values[axis.var] = ops.cast(self.expr(value), dtype_of(axis.var))
+            if axis.iter_type == REDUCTION_AXIS:
                 if not index.vars.isdisjoint(self.threads):
                     self.site = site = dataclasses.replace(site, reduces_threads=True)
                 first.append(ops.eq(index, ops.cast(self.expr(axis.dom.min), index.dtype)))
@@ -355,11 +357,11 @@ class _Reader:
                     raise self.site.error(f"nothing gives '{node.name}' a value", fix)
                 return self.values[node]
             case "IntImm" | "FloatImm":
-                return const(node.value, self._checked(_dtype(node)))
+                return const(node.value, self._checked(dtype_of(node)))
             case "TensorLoad":
                 return ops.load(*self._element(node.source, node.indices))
             case "Cast":
-                return ops.cast(self.expr(node.value), self._checked(_dtype(node)))
+                return ops.cast(self.expr(node.value), self._checked(dtype_of(node)))
             case "GT" | "GE":
                 return self._binary("lt" if kind == "GT" else "le", node.b, node.a)
             case "NE":
@@ -384,8 +386,8 @@ class _Reader:
                 parts = [self.expr(vector) for vector in node.vectors]
                 where = [(v, i) for v in parts for i in range(dtypes.split(v.dtype)[1])]
                 return ops.pack([ops.extract(*where[int(i)]) for i in node.indices])
-            case "Call" if _op_name(node):
-                return self._call(_op_name(node), list(node.args), _dtype(node))
+            case "Call" if op_name(node):
+                return self._call(op_name(node), list(node.args), dtype_of(node))
         raise self.site.error(f"{kind} expressions are not supported", "use plain arithmetic")
 
     def _binary(self, op: str, left: Any, right: Any) -> Expr:

@@ -87,12 +87,7 @@ class Evaluator:
             return self.context.registers[expr.value].element(args)
         if expr.op != "call":
             return ops.rebuild(expr, args)
-        if result := functions.expand(expr.value, expr.dtype, args):
-            return result
-        cause = f"the function '{expr.value}' is not available for {expr.dtype}"
-        raise self.site.error(
-            cause, f"in float32 and narrower there are {', '.join(functions.KNOWN)}"
-        )
+        return functions.expand(expr.value, expr.dtype, args, self.site)
 
     def _memory(self, element: Expr, batch: Batch, offsets: Offsets) -> Expr:
         if element in self.lookups:

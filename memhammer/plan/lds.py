@@ -54,24 +54,34 @@ def place(
     body: Body, tiles: Mapping[Buffer, SharedTile], arch: Arch
 ) -> tuple[dict[Buffer, SharedTile], int]:
     """The tiles with their offsets, and the bytes that they take together."""
+    sizes = {buffer: tile_bytes(buffer, tile) for buffer, tile in tiles.items()}
+    starts = offsets(body, sizes, {buffer: tile.align for buffer, tile in tiles.items()}, arch)
+    placed = {b: dataclasses.replace(tiles[b], offset=start) for b, start in starts.items()}
+    return placed, max((start + sizes[b] for b, start in starts.items()), default=0)
+
+
+def offsets(
+    body: Body, sizes: Mapping[Buffer, int], aligns: Mapping[Buffer, int], arch: Arch
+) -> dict[Buffer, int]:
+    """All in bytes."""
     lives, sites = _lifetimes(body)
-    placed: dict[Buffer, SharedTile] = {}
-    for buffer in sorted(tiles, key=lambda b: (-tiles[b].align, -tile_bytes(b, tiles[b]))):
-        tile, (first, last) = tiles[buffer], lives[buffer]
-        rivals = [b for b in placed if lives[b][0] <= last and first <= lives[b][1]]
+    starts: dict[Buffer, int] = {}
+    for buffer in sorted(sizes, key=lambda b: (-aligns[b], -sizes[b])):
+        first, last = lives[buffer]
+        rivals = [b for b in starts if lives[b][0] <= last and first <= lives[b][1]]
         offset = 0
-        for start, size in sorted((placed[b].offset, tile_bytes(b, placed[b])) for b in rivals):
-            if start < offset + tile_bytes(buffer, tile):
-                offset = max(offset, -(-(start + size) // tile.align) * tile.align)
-        placed[buffer] = dataclasses.replace(tile, offset=offset)
-    needed = max((tile.offset + tile_bytes(b, tile) for b, tile in placed.items()), default=0)
+        for start, size in sorted((starts[b], sizes[b]) for b in rivals):
+            if start < offset + sizes[buffer]:
+                offset = max(offset, -(-(start + size) // aligns[buffer]) * aligns[buffer])
+        starts[buffer] = offset
+    needed = max((start + sizes[b] for b, start in starts.items()), default=0)
     if needed > arch.lds_bytes:
-        largest = max(placed, key=lambda buffer: tile_bytes(buffer, placed[buffer]))
-        listed = ", ".join(f"{b.name}: {tile_bytes(b, tile)}" for b, tile in placed.items())
+        largest = max(starts, key=sizes.__getitem__)
+        listed = ", ".join(f"{b.name}: {sizes[b]}" for b in starts)
         raise sites[largest].error(
             f"the shared tiles need {needed} bytes of LDS ({listed}), "
             f"and {arch.name} has {arch.lds_bytes}",
             "use smaller tiles or fewer stages",
             largest,
         )
-    return placed, needed
+    return starts

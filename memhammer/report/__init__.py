@@ -58,8 +58,8 @@ def make_report(
     assembly: str,
     plan: Plan | None,
     warnings: tuple[CompileWarning, ...],
+    why_no_plan: str = "already lowered: the original has the copies",
 ) -> Report:
-    """There is no plan for a function that came already lowered."""
     used = read_resources(assembly, arch)
     waves, limit = occupancy(arch, frame.threads, used.registers, frame.lds_bytes)
     copies = copies_of(plan) if plan else ()
@@ -72,7 +72,7 @@ def make_report(
         occupancy_limit=limit,
         tiles=tiles_of(plan) if plan else (),
         copies=copies,
-        notes=notes_of(plan, copies) if plan else ("already lowered: the original has the copies",),
+        notes=notes_of(plan, copies) if plan else (why_no_plan,),
         warnings=warnings,
         **used._asdict(),
     )

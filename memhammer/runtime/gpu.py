@@ -116,8 +116,9 @@ class Kernel:
                 f"{self.driver.NAME} allows {self.driver.MOST_THREADS} threads along an axis"
             )
 
-    def launch(self, grid: Dim3, values: Sequence[Any]) -> None:
-        self.run([self.bind(grid, values, self.stream_of(self.device), self.scratch.arguments)])
+    def launch(self, grid: Dim3, values: Sequence[Any], stream: int = 0) -> None:
+        stream = stream or self.stream_of(self.device)
+        self.run([self.bind(grid, values, stream, self.scratch.arguments)])
 
     def bind(self, grid: Dim3, values: Sequence[Any], stream: int, memory: Any = None) -> Bound:
         """With no `memory` lent, the launch has its own, and any thread may run it at any time."""

@@ -151,7 +151,10 @@ class Program:
             self._kernels[device] = gpu.Kernel(self._image, device)
         kernel = self._kernels[device]
         kernel.check(geometry.grid)
-        kernel.launch(geometry.grid, [_packable(value) for value in (*values, *geometry.symbols)])
+        packable = [_packable(value) for value in (*values, *geometry.symbols)]
+        if foreign := [arg for arg in args if isinstance(arg, tensors.DeviceMemory)]:
+            return kernel.launch(geometry.grid, packable, foreign[0].stream)
+        kernel.launch(geometry.grid, packable)
         self._record_writes(args)
         if self._shortcut is no_shortcut:
             self._shortcut = make_shortcut(signature, kernel.grid_limits, self._classes)

@@ -4,7 +4,7 @@
 |---|---|
 | `full_check.py` | Evaluating it. It is slow, and explains each refusal. |
 | `shortcut.py` | Writing it as straight-line Python, for warm calls |
-| `tvm_pipeline.py` | Writing it as the assertions of TVM's host function |
+| `tvm_pipeline/checks.py` | Writing it as the assertions of TVM's host function |
 
 Each supplies the facts, such as a tensor's sizes, once it has checked its type, rank and device.
 """

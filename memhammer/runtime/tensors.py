@@ -29,6 +29,14 @@ class TensorType(NamedTuple):
         return 0 if 0 in self.shape else 1 + sum((size - 1) * stride for size, stride in pairs)
 
 
+class DeviceMemory(NamedTuple):
+    """A tensor on a GPU that PyTorch need not know of, as TVM hands one over."""
+
+    kind: TensorType
+    address: int
+    stream: int  # to launch on; 0 for PyTorch's current one
+
+
 @functools.cache
 def numpy_type(dtype: str) -> np.dtype[Any]:
     if dtype == "bool" or hasattr(np, dtype):
@@ -62,7 +70,7 @@ def outside_graph(function: Callable[..., Any]) -> Any:
 
 def adopt(value: Any, name: str) -> Any:
     """The same memory as a PyTorch tensor or a NumPy array."""
-    if is_torch(value) or isinstance(value, np.ndarray):
+    if is_torch(value) or isinstance(value, np.ndarray | DeviceMemory):
         return value
     if hasattr(value, "_as_argument"):  # a view
         return value.memory
@@ -82,6 +90,8 @@ def describe(value: Any, name: str) -> tuple[TensorType, int]:
     """The type and address of what `adopt` returned."""
     if is_torch(value):
         return _describe_tensor(value, name)
+    if isinstance(value, DeviceMemory):
+        return value.kind, value.address
     steps = [
         stride if size > 1 and value.size else abs(stride)
         for size, stride in zip(value.shape, value.strides, strict=True)

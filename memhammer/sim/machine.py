@@ -118,8 +118,8 @@ class Machine:
         return result
 
     def _register_range(self, buffer: Buffer, index: Expr, width: int, mask: Mask) -> range:
-        if not index.is_const or not 0 <= index.value <= buffer.count - width:
-            what = f"out-of-bounds or run-time register: buffer '{buffer.name}', index {index}"
+        if not 0 <= index.value <= buffer.count - width:
+            what = f"out-of-bounds register: buffer '{buffer.name}', index {index}"
             raise self.threads.fault(int(mask.argmax()), what)
         for job in self.products.jobs:
             if (buffer, index.value) in job.registers and (mask & job.mask).any():
@@ -128,10 +128,22 @@ class Machine:
                 raise self.threads.fault(int((mask & job.mask).argmax()), what)
         return range(index.value, index.value + width)
 
+    def _chosen_registers(self, buffer: Buffer, index: Expr, mask: Mask) -> list[tuple[int, Mask]]:
+        """For a thread's own array with a run-time index: each element, and who asks for it."""
+        access = self._access(buffer, index, 1, mask)
+        access.check(buffer.count, 0, "access")
+        wanted = self._value(index, mask)
+        return [(i, mask & (wanted == i)) for i in np.unique(access.index)]
+
     def _access(self, buffer: Buffer, index: Expr, width: int, mask: Mask) -> Access:
         return Access.of(self.threads, buffer, self._value(index, mask), width, mask)
 
     def _load(self, buffer: Buffer, index: Expr, width: int, mask: Mask) -> Array:
+        if buffer.in_registers and not index.is_const:
+            result = self.registers[buffer][0]
+            for i, chosen in self._chosen_registers(buffer, index, mask):
+                result = np.where(chosen, self.registers[buffer][i], result)
+            return result
         if buffer.in_registers:
             parts = [
                 self.registers[buffer][i] for i in self._register_range(buffer, index, width, mask)
@@ -148,6 +160,10 @@ class Machine:
 
     def _store(self, buffer: Buffer, index: Expr, value: Array, mask: Mask) -> None:
         parts = value.reshape(len(value), -1)
+        if buffer.in_registers and not index.is_const:
+            for i, chosen in self._chosen_registers(buffer, index, mask):
+                self._set(buffer, i, value, chosen)
+            return
         if buffer.in_registers:
             for i, part in zip(
                 self._register_range(buffer, index, parts.shape[1], mask), parts.T, strict=True
@@ -169,6 +185,9 @@ class Machine:
         threads = self.threads
         if name in values.FUNCTIONS:
             return values.call(name, [self._value(arg, mask) for arg in args], self.arch)
+        if name == intrinsics.SHUFFLE_ACTIVE:
+            word, lane = (self._value(arg, mask) for arg in args)
+            return waves.shuffle(threads, np.where(mask, word, np.int32(-1)), lane)
         threads.check_together(mask, threads.wave_size, f"'{name}' needs all lanes of a wave")
         for load in self.arch.collective_loads:
             if load.name == name:

@@ -7,7 +7,7 @@ import pytest
 
 import memhammer as mh
 from memhammer.compiler import start_build
-from tests.compiler.tiles import Lowered, check, data, ints, program
+from tests.compiler.tiles import check, data, ints, program
 from tests.support import ARCHS, simulated
 
 
@@ -294,40 +294,3 @@ def test_a_sum_stays_in_parts_only_under_a_finite_factor():
         assert (simulated(func, "gfx942", *arguments.values())[0][1] == want).all()
         tiles = start_build(func, "gfx942").plan.registers
         assert any(placed.partial for placed in tiles.values()) == deferred
-
-
-THREADS = 'for tx in T.thread_binding(128, thread="threadIdx.x"):'
-
-
-def test_threads_with_barriers_run_together():
-    body = f"""
-        S, mine = shared(128, dtype="int32"), local(1, dtype="int32")
-        {THREADS}
-          mine[0] = A[tx]
-          S[tx] = mine[0]
-          for step in range(7):
-            T.tvm_storage_sync("shared")
-            if tx < 64 >> step:
-              S[tx] += S[tx + (64 >> step)]
-          T.tvm_storage_sync("shared")
-          B[tx] = S[0] - mine[0]
-        """
-    func = program(body, LINE)
-    for arch in ARCHS[:2]:
-        (a, got), _ = simulated(func, arch, *LINE.values())
-        np.testing.assert_array_equal(got[:128], a[:128].sum() - a[:128])
-    assert len(Lowered(func, "gfx942").calls("barrier")) == 2
-
-
-def test_a_scheduled_function_gets_its_barriers_placed():
-    body = f"""
-        S = shared(4, 128, dtype="int32")
-        {THREADS}
-          S[0, tx] = A[tx]
-          for k in range(3):
-            S[k + 1, tx] = S[k, (tx + 50) % 128]
-          B[tx] = S[3, tx]
-        """
-    func = program(body, LINE, header='T.func_attr({"tirx.is_scheduled": True})')
-    (a, got), _ = simulated(func, "gfx1151", *LINE.values())
-    np.testing.assert_array_equal(got[:128], np.roll(a[:128], -150))

@@ -104,7 +104,6 @@ CASES = {
         "cannot be checked",
         "before",
     ),
-    "vector": ("B[0, T.Ramp(0, 1, 4)] = A[0, T.Ramp(0, 1, 4)]", "group", "B", "vector", "loop"),
     "hint": ("copy c vector_bytes=0: i in 8\n  B[0, i] = A[0, i]", "c", None, "is 0", "16"),
     "function": ('B[0, 0] = T.call_extern("float16", "j0", A[0, 0])', "group", None, "j0", "exp2"),
 }

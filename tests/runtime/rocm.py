@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import torch
 
 CHIPS = ("gfx942:sramecc+:xnack-", "gfx1151")
+_DLPACK_ROCM = 10
 HOOK = ctypes.CFUNCTYPE(
     c_int, c_void_p, c_size_t, c_int, POINTER(c_uint), c_void_p, c_void_p, c_size_t
 )
@@ -33,16 +34,26 @@ def on_gpu(tensor, number=0):
     return moved
 
 
+def as_if_on_rocm(array, number=0):
+    """A TVM tensor that claims to be on the GPU."""
+    import tvm_ffi
+
+    capsule, pointer = array.__dlpack__(), ctypes.pythonapi.PyCapsule_GetPointer
+    pointer.restype, pointer.argtypes = c_void_p, [ctypes.py_object, ctypes.c_char_p]
+    (c_int * 2).from_address(pointer(capsule, b"dltensor") + 8)[:] = _DLPACK_ROCM, number
+    return tvm_ffi.from_dlpack(capsule)
+
+
 @functools.cache
 def metadata(binary):
-    """What the code object says of its kernel."""
+    """What the code object says of its kernel, or of the one with the most arguments."""
     import msgpack
     from elftools.elf.elffile import ELFFile
 
     note = ELFFile(io.BytesIO(binary)).get_section_by_name(".note").data()
     name_size, size = struct.unpack_from("<II", note)
-    (kernel,) = msgpack.unpackb(note[12 + -(-name_size // 4) * 4 :][:size])["amdhsa.kernels"]
-    return kernel
+    kernels = msgpack.unpackb(note[12 + -(-name_size // 4) * 4 :][:size])["amdhsa.kernels"]
+    return max(kernels, key=lambda kernel: len(kernel[".args"]))
 
 
 class Rocm:

@@ -28,6 +28,14 @@ FUNCTIONS = {
     "sin": (np.sin, 1e6, {"atol": 1e-6}),
     "cos": (np.cos, 1e6, {"atol": 1e-6}),
     "tan": (np.tan, 1.5, {"rtol": 1e-5}),
+    "sinh": (np.sinh, 89, {"rtol": 6e-6}),
+    "cosh": (np.cosh, 89, {"rtol": 6e-6}),
+    "asin": (np.arcsin, 1, {"rtol": 5e-7}),
+    "acos": (np.arccos, 1, {"rtol": 5e-7}),
+    "atan": (np.arctan, 3e38, {"rtol": 5e-7}),
+    "asinh": (np.arcsinh, 3e38, {"rtol": 2e-6}),
+    "acosh": (np.arccosh, 3e38, {"rtol": 2e-6}),
+    "atanh": (np.arctanh, 1, {"rtol": 2e-6}),
 }
 SPECIAL = np.array([0.0, -0.0, np.inf, -np.inf, np.nan], "float32")
 EXECUTORS = [
@@ -98,6 +106,27 @@ def test_pow_is_cs(arch, emulated):
     with np.errstate(all="ignore"):
         want = (x.astype("float64") ** y).astype("float32")
     assert_close_with_signs(evaluate(["T.pow({x}, {y})"], x, y, arch, emulated), want, 2e-5)
+
+
+@each_executor
+def test_the_other_functions_of_two_arguments_are_cs(arch, emulated):
+    def ldexp(x, y):
+        return np.ldexp(x, np.nan_to_num(y).clip(-999, 999).astype(int))
+
+    cases = {
+        "T.atan2({x}, {y})": (np.arctan2, 5e-7),
+        "T.hypot({x}, {y})": (np.hypot, 3e-7),
+        "T.fmod({x}, {y})": (np.fmod, 0),
+        "T.nextafter({x}, {y})": (np.nextafter, 0),
+        "T.ldexp({x}, T.Select({y} == {y}, {y}, T.float32(0)))": (ldexp, 0),
+    }
+    pairs = [*itertools.product([*SPECIAL, 1, -1, 2.5, -3, 140, -140, 1e30], repeat=2)]
+    pairs += list(np.random.default_rng(0).uniform(-50, 50, (512 - len(pairs), 2)))
+    x, y = np.array(pairs, "float32").T[:, None].repeat(len(cases), 1)
+    results = evaluate(cases, x, y, arch, emulated)
+    for got, (name, (reference, error)) in zip(results, cases.items(), strict=True):
+        with np.errstate(all="ignore"):
+            assert_close_with_signs(got, reference(x[0], y[0]), error, name=name)
 
 
 @each_executor

@@ -1,5 +1,4 @@
 import contextlib
-import ctypes
 import io
 import subprocess
 import sys
@@ -9,17 +8,16 @@ import ml_dtypes
 import numpy as np
 import pytest
 import tvm
-import tvm_ffi
 from elftools.elf.elffile import ELFFile
 
 import memhammer as mh
 from memhammer.arch import ARCHITECTURES
 from memhammer.backend import linker
 from memhammer.backend.tvm_llvm import _callback
-from tests.samples import SCALE_ROWS, copy_func, copy_text
+from tests.runtime.programs import scale_function
+from tests.runtime.rocm import as_if_on_rocm
+from tests.samples import HALVING, SCALE_ROWS, copy_func, copy_text
 from tests.support import emulator, parse
-
-ROCM = 10  # DLPack's device type
 
 
 def build(source, arch="gfx942"):
@@ -39,21 +37,15 @@ def linked_binaries():
         yield binaries
 
 
-def as_if_on_rocm(array):
-    """A tensor that claims to be on the GPU. Only the host function's checks ever see it."""
-    capsule, pointer = array.__dlpack__(), ctypes.pythonapi.PyCapsule_GetPointer
-    pointer.restype, pointer.argtypes = ctypes.c_void_p, [ctypes.py_object, ctypes.c_char_p]
-    ctypes.c_int32.from_address(pointer(capsule, b"dltensor") + 8).value = ROCM
-    return tvm_ffi.from_dlpack(capsule)
-
-
 def host_launches(module, kernel, *args):
-    """What the host function hands to TVM's launcher."""
+    """What the host function hands to the launcher of a TVM that is built with ROCm."""
     launches = []
     module.clear_imports()
     with (
+        mh.simulate("gfx942"),
         _callback("__tvm_set_device", lambda *_: None),
         _callback(kernel, lambda *given: launches.append([getattr(a, "value", a) for a in given])),
+        _callback("memhammer.launcher.rocm", lambda *_: None),
     ):
         module(*(as_if_on_rocm(a) if isinstance(a, np.ndarray) else a for a in args))
     return launches
@@ -100,10 +92,42 @@ def test_several_functions_share_one_code_object():
     assert all(f"group_segment_fixed_size: {size}\n" in assembly for size in (8192, 16384))
 
 
-def test_cuda_gets_ptx():
-    (device,) = build(copy_func(), "sm_90a").imports
+def test_cuda_gets_ptx_for_every_function():
+    functions = {"first": copy_func(), "second": copy_func(dtype="float32")}
+    (device,) = build(tvm.IRModule(functions), "sm_90a").imports
     assert device.kind == "cuda"
-    assert ".entry copy_kernel" in device.inspect_source("")
+    ptx = "".join(module.inspect_source("") for module in (device, *device.imports))
+    assert all(f".entry {name}_kernel" in ptx for name in functions)
+
+
+def test_a_tvm_that_is_built_with_rocm_keeps_its_own_runtime():
+    given = []
+
+    def create(code, kind, functions, sources):
+        given.append((bytes(code)[:4], kind, list(functions)))
+        return tvm.get_global_func("runtime.SourceModuleCreate")(sources["asm"], "asm")
+
+    launches, a = [], np.zeros((4, 64), "f4")
+    with (
+        _callback("ffi.Module.create.rocm", create),
+        _callback("__tvm_set_device", lambda *_: None),
+        _callback("scale_kernel", lambda *args: launches.append(args[-2:])),
+    ):
+        module = build(scale_function())
+        module.clear_imports()
+        module(as_if_on_rocm(a), 2.0, as_if_on_rocm(a.copy()), 3)
+    assert given == [(b"\x7fELF", "hsaco", ["scale_kernel"])]
+    assert launches == [(3, 64)]
+
+
+def test_tvms_runtime_gets_the_launches_of_a_function_and_its_temporaries():
+    a = np.ones((8, 64), "f4")
+    with _callback("halving_launch0_kernel", print), _callback("halving_launch2_kernel", print):
+        module = build(parse(HALVING))
+        launches = host_launches(module, "halving_launch1_kernel", a, a[0].copy(), 3)
+    # After A, B and steps: the temporary, the counter, the rows, the grid and the workgroup.
+    assert [launch[4:] for launch in launches] == [[i, 8, 4 >> i, 64] for i in range(3)]
+    assert len({launch[3] for launch in launches}) == 1 and launches[0][3]
 
 
 def test_the_host_passes_what_our_own_launch_does():
@@ -221,5 +245,5 @@ target = tvm.target.Target({{"kind": "cuda", "arch": "sm_80"}})
 print(tvm.tirx.build(func, target, pipeline="memhammer").imports[0].kind)
 """
     command = [sys.executable, "-c", script]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[1])
+    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
     assert (done.stdout, done.stderr) == ("cuda\n", "")

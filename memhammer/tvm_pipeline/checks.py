@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tvm
 from tvm import tirx
 
 from memhammer.errors import CompileError
-from memhammer.ir.expr import Buffer, Expr, const, var
-from memhammer.ir.lowered import symbols_of
-from memhammer.ir.stmt import Function
-from memhammer.ir.write import Writer, call
+from memhammer.ir.write import call
 from memhammer.runtime.formulas import Fact, Formula, Values
 from memhammer.runtime.requirements import requirements_of
-from memhammer.runtime.signature import Signature
+from memhammer.runtime.signature import Param, Signature
+from memhammer.runtime.tensors import item_size
 
-_ADDRESS = "memhammer.address"
+_POINTER, _ADDRESS = "memhammer.pointer", "memhammer.address"
 _LAUNCH_SCALARS = ("int32", "int64", "uint32", "float32", "float64")
 _TRUE, _FALSE = tirx.const(True, "bool"), tirx.const(False, "bool")
 
@@ -35,70 +32,77 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def host_params(
-    source: Function, signature: Signature, writer: Writer
-) -> tuple[list[Any], list[Any]]:
-    """The parameters, and statements that bind their symbols and check the requirements.
+def checked_params(
+    signature: Signature,
+) -> tuple[list[Any], dict[int, Any], dict[Any, Any], list[Any]]:
+    """The parameters; each tensor's pointer, by position; the values that formulas read; and
+    statements that check the requirements.
 
     Overlap is not checked: deciding it for strided tensors takes a solver that the host lacks.
     """
-    needs, params = requirements_of(signature), []
+    needs, params, pointers = requirements_of(signature), [], {}
     values: dict[Any, Any] = {}
-    for position, param in enumerate(source.params):
-        if isinstance(param, Buffer):
-            params.append(_tensor(position, param, writer, values))
+    for position, param in enumerate(signature.params):
+        if param.shape is not None:
+            params.append(tensor := _tensor(position, param, values))
+            skipped = tensor.ty.elem_offset * item_size(param.dtype)
+            pointers[position] = _placeholder(_POINTER, "handle", tensor.data, skipped)
         elif param.dtype in _LAUNCH_SCALARS:
-            params.append(writer.expr(param))
-            values[param.value] = tirx.Cast(_widest(param.dtype), params[-1])
+            params.append(tvm.ir.Var(param.name, param.dtype))
+            values[param.name] = tirx.Cast(_widest(param.dtype), params[-1])
         else:
-            cause = f"TVM's launcher cannot pass '{param.value}', a {param.dtype} scalar"
+            cause = f"TVM's launcher cannot pass '{param.name}', a {param.dtype} scalar"
             raise CompileError(cause, "make it 32 bits wide, or use memhammer.compile")
     for name, origin in needs.sources.items():
-        values[name] = _expression(origin.value(keep_idle=True), values)
+        values[name] = expression(origin.value(keep_idle=True), values)
     stmts = [
-        _require(_expression(condition.holds, values), condition.demand)
+        _require(expression(condition.holds, values), condition.demand)
         for condition in (*needs.conditions, *needs.limits)
     ]
     for position, align in needs.alignments.items():
-        address = call("call_extern", "uint64", tvm.ir.StringImm(_ADDRESS), params[position].data)
+        address = _placeholder(_ADDRESS, "uint64", pointers[position])
         aligned = tirx.EQ(address % align, tirx.const(0, "uint64"))
         demand = f"'{needs.tensors[position].name}' must be aligned to {align} bytes"
         stmts.append(_require(aligned, demand))
-    for symbol in symbols_of(source):
-        stmts.append(tirx.Bind(writer.expr(symbol), tirx.Cast(symbol.dtype, values[symbol.value])))
-    return params, stmts
+    return params, pointers, values, stmts
 
 
-def _tensor(position: int, param: Buffer, writer: Writer, values: dict[Any, Any]) -> Any:
+def _tensor(position: int, param: Param, values: dict[Any, Any]) -> Any:
     """Declare a tensor, and add its facts to `values`.
 
     TVM's own binding fails on sizes and strides of different types, so it sees only int64 names.
     It checks the constant ones itself, and that a tensor without strides is contiguous.
     """
 
-    def named(sizes: tuple[Expr, ...]) -> tuple[Expr, ...]:
-        return tuple(const(s.value, "int64") if s.is_const else var("size", "int64") for s in sizes)
+    def named(sizes: Sequence[Formula]) -> list[Any]:
+        return [
+            tirx.const(size, "int64") if isinstance(size, int) else tvm.ir.Var("size", "int64")
+            for size in sizes
+        ]
 
-    shape, strides = named(param.shape), named(param.strides)
-    values.update({Fact("size", position, d): writer.expr(n) for d, n in enumerate(shape)})
-    values.update({Fact("stride", position, d): writer.expr(n) for d, n in enumerate(strides)})
+    shape, strides = named(param.shape or ()), named(param.strides)
+    values.update({Fact("size", position, dim): size for dim, size in enumerate(shape)})
+    values.update({Fact("stride", position, dim): step for dim, step in enumerate(strides)})
     values[Fact("is_contiguous", position)] = _TRUE
-    values[Fact("has_elements", position)] = tirx.all(_TRUE, *(writer.expr(n) > 0 for n in shape))
+    values[Fact("has_elements", position)] = tirx.all(_TRUE, *(size > 0 for size in shape))
+    offset = tvm.ir.Var("offset", "int64")
     # TVM would take a declared alignment for granted, and drop our check of it.
-    return writer.buffer(dataclasses.replace(param, shape=shape, strides=strides, align=1))
+    return tirx.decl_buffer(
+        shape, param.dtype, param.name, strides=strides, elem_offset=offset, data_alignment=1
+    )
 
 
 def _widest(dtype: str) -> str:
     return "float64" if "float" in dtype else "int64"
 
 
-def _expression(formula: Formula, values: Values) -> Any:
+def expression(formula: Formula, values: Values) -> Any:
     if isinstance(formula, str | Fact):
         return values[formula]
     if not isinstance(formula, list):
         kind = type(formula).__name__
         return tirx.const(formula, kind if kind == "bool" else _widest(kind))
-    name, parts = formula[0], [_expression(part, values) for part in formula[1:]]
+    name, parts = formula[0], [expression(part, values) for part in formula[1:]]
     if name == "not":
         return tirx.Not(_as("bool", parts[0]))
     if name == "select":
@@ -123,7 +127,13 @@ def _require(condition: Any, message: str) -> Any:
     return tirx.AssertStmt(_as("bool", condition), error, parts)
 
 
-def address_as_number(node: Any) -> Any:
-    """The legalizing passes fail on a reinterpreted pointer, so a call holds its place till now."""
-    marked = len(node.args) == 2 and getattr(node.args[0], "value", None) == _ADDRESS
-    return call("reinterpret", "uint64", node.args[1]) if marked else node
+def _placeholder(name: str, dtype: str, *args: Any) -> Any:
+    """The legalizing passes fail on arithmetic with pointers, so a call holds its place."""
+    return tirx.call_extern(dtype, name, *args)
+
+
+def fill_placeholder(node: Any) -> Any:
+    name = getattr(node.args[0], "value", None) if node.args else None
+    if name == _POINTER:
+        return tirx.op.handle_add_byte_offset(*node.args[1:])
+    return call("reinterpret", "uint64", node.args[1]) if name == _ADDRESS else node

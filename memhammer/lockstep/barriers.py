@@ -1,0 +1,150 @@
+"""Add barriers where one thread's access could meet another's, if all threads can reach them.
+
+As in TVM, threads on different paths order themselves.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from memhammer.frontend import Kernel
+from memhammer.ir import intrinsics, ops
+from memhammer.ir.expr import Buffer, Expr, terms
+from memhammer.ir.probes import ProbeBuffer
+from memhammer.ir.rewrite import loads
+from memhammer.ir.stmt import (
+    Body,
+    Control,
+    Effect,
+    For,
+    If,
+    Stmt,
+    Store,
+    leaves,
+    rewrite,
+    statements,
+)
+from memhammer.lockstep.divergence import is_barrier, lets_threads_exit
+from memhammer.lockstep.storage import Storage
+
+_BARRIER = Effect(ops.call(intrinsics.BARRIER, "void"))
+
+
+class _Touch(NamedTuple):
+    buffer: Buffer
+    store: Stmt | None
+    owner: Hashable  # two accesses with the same one, unless None, meet only within a thread
+
+
+_Touches = frozenset[_Touch]
+_NONE: _Touches = frozenset()
+
+
+class _Summary(NamedTuple):
+    first: _Touches  # the accesses that can come before any barrier
+    last: _Touches  # those that can come after all
+    is_open: bool  # there is a way through without a barrier
+
+
+def place_barriers(body: Body, kernel: Kernel, storage: Storage) -> Body:
+    barriers = _Barriers(kernel, storage)
+    placed, _ = barriers.block(body)
+    in_memory = frozenset(
+        t for t in barriers.touches(statements(body)) if t.buffer.scope == "global"
+    )
+    if not barriers.meet(in_memory, in_memory):
+        return placed
+    stronger = Effect(ops.call(intrinsics.GLOBAL_BARRIER, "void"))
+    return rewrite(placed, lambda stmt: [stronger if is_barrier(stmt) else stmt])
+
+
+class _Barriers:
+    def __init__(self, kernel: Kernel, storage: Storage) -> None:
+        self.storage = storage
+        self.threads = [index for index in kernel.units.values() if index.hi]
+
+    def touches(self, stmts: Iterable[Stmt]) -> _Touches:
+        def accesses() -> Iterator[tuple[Buffer, tuple[Expr, ...], Stmt | None]]:
+            for stmt in stmts:
+                yield from ((load.value, load.args, None) for load in loads(*stmt.exprs()))
+                if isinstance(stmt, Store) and not isinstance(stmt.buffer, ProbeBuffer):
+                    yield stmt.buffer, stmt.indices, stmt
+
+        return frozenset(
+            _Touch(buffer, store, self._owner(buffer, indices))
+            for buffer, indices, store in accesses()
+            if buffer in self.storage.written and not buffer.in_registers
+        )
+
+    def _owner(self, buffer: Buffer, indices: Sequence[Expr]) -> Hashable:
+        """How an element gives away its thread: each thread index is a digit of some index."""
+        offset = self.storage.element(buffer, indices).args[0]
+        if buffer.scope == "global" and offset.vars.issuperset(self.threads):
+            return offset  # TVM orders no global memory, so its programs keep their threads apart
+        digits = []
+        for thread in self.threads:
+            for dim, index in enumerate(ops.as_index(index) for index in (offset, *indices)):
+                step = terms(index)[0].get(thread, 0)
+                if step > 0 and index // step % thread.extent is thread:
+                    digits.append((dim, step))
+                    break
+            else:
+                return None
+        return tuple(digits)
+
+    def meet(self, earlier: _Touches, later: _Touches) -> bool:
+        return any(self._may_meet(a, b) for a in earlier for b in later)
+
+    def _may_meet(self, a: _Touch, b: _Touch) -> bool:
+        if not (a.store or b.store) or not self.storage.overlap(a.buffer, b.buffer):
+            return False
+        if a.buffer.scope == "global" and a.store is b.store:
+            return False
+        return a.buffer is not b.buffer or a.owner is None or a.owner != b.owner
+
+    def block(self, body: Body) -> tuple[Body, _Summary]:
+        result: list[Stmt] = []
+        first, last, is_open, all_here = _NONE, _NONE, True, True
+        for original in body:
+            stmt, summary = self._statement(original) if all_here else self._whole(original)
+            if all_here and self.meet(last, summary.first):
+                result.append(_BARRIER)
+                last, is_open = _NONE, False
+            result.append(stmt)
+            first |= summary.first if is_open else _NONE
+            last = summary.last | (last if summary.is_open else _NONE)
+            is_open &= summary.is_open
+            all_here &= not lets_threads_exit(stmt)
+        return tuple(result), _Summary(first, last, is_open)
+
+    def _whole(self, stmt: Stmt) -> tuple[Stmt, _Summary]:
+        touches = self.touches(statements([stmt]))
+        return stmt, _Summary(touches, touches, is_open=not is_barrier(stmt))
+
+    def _statement(self, stmt: Stmt) -> tuple[Stmt, _Summary]:
+        if not isinstance(stmt, Control) or stmt.divergent:
+            return self._whole(stmt)
+        test = self.touches([stmt])
+
+        def after_test(body: Body) -> tuple[Body, _Summary]:
+            placed, inner = self.block(body)
+            if self.meet(test, inner.first):
+                return (_BARRIER, *placed), _Summary(test, inner.last, False)
+            carried = test if inner.is_open else _NONE
+            return placed, _Summary(test | inner.first, inner.last | carried, inner.is_open)
+
+        body, inner = after_test(stmt.body)
+        if isinstance(stmt, If):
+            otherwise, other = after_test(stmt.otherwise)
+            is_open = inner.is_open or other.is_open
+            summary = _Summary(inner.first | other.first, inner.last | other.last, is_open)
+            return dataclasses.replace(stmt, body=body, otherwise=otherwise), summary
+        jumps = leaves(body, ("break", "continue"))
+        last = self.touches(statements([stmt])) if jumps else inner.last
+        if self.meet(last, inner.first) and not lets_threads_exit(stmt):
+            body, inner = (_BARRIER, *body), _Summary(test, last, False)
+        runs = isinstance(stmt, For) and stmt.extent.lo > 0 and not jumps
+        summary = _Summary(inner.first, last if runs else last | test, inner.is_open or not runs)
+        return dataclasses.replace(stmt, body=body), summary

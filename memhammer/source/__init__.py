@@ -1,0 +1,87 @@
+"""Read a TVM function: whose meaning it has, and which launches it takes."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from memhammer.errors import CompileError, CompileWarning
+from memhammer.frontend.grid import UNIT_AXES
+from memhammer.frontend.scalars import BARRIERS, inline_scalars
+from memhammer.ir.read_intrinsics import SourceReader
+from memhammer.ir.stmt import Alloc, Effect, For, Function, Stmt, statements
+from memhammer.source.idioms import with_guarded_tests, with_whole_logarithms
+from memhammer.source.intrinsics import for_whole_waves, refuse_intrinsics
+from memhammer.source.launches import Launches, split_launches
+from memhammer.source.tvm_passes import lower_schedule
+
+__all__ = ["Launches", "Reading", "read_source"]
+
+
+@dataclass(frozen=True)
+class Reading:
+    launches: Launches
+    is_tvms_own: bool  # a GPU program with TVM's meaning
+    warnings: tuple[CompileWarning, ...]
+
+    def runs_in_lockstep(self, kernel: Function) -> bool:
+        """A launch that names no thread has nothing to keep in step, whatever the others do."""
+        loops = (stmt for stmt in statements(kernel.body) if isinstance(stmt, For))
+        return self.is_tvms_own and any(loop.thread in UNIT_AXES for loop in loops)
+
+
+@functools.lru_cache(maxsize=4)  # each kernel of a function asks
+def read_source(func: tirx.PrimFunc, name: str) -> Reading:
+    refuse_intrinsics(func)
+    reader = SourceReader()
+    function = reader.function(func, name)
+    if reader.is_tensorized:
+        function = for_whole_waves(function)
+    own = None if reader.is_tensorized else _as_tvms_own(func, function, reader)
+    launches = split_launches(own or function, keep_barriers=own is not None)
+    return Reading(launches, own is not None, (*reader.warnings, *_unpipelined(own)))
+
+
+def _as_tvms_own(func: tirx.PrimFunc, function: Function, reader: SourceReader) -> Function | None:
+    """The function with its schedule lowered, if its threads run together as on a GPU."""
+    everything = list(statements(function.body))
+    binds_lanes = any(isinstance(s, For) and s.thread == "threadIdx.x" for s in everything)
+    barrier = next(filter(_is_barrier, everything), None)
+    if not (binds_lanes or reader.crosses_threads):
+        return None
+    if any(isinstance(s, Alloc) and s.buffer.scope.startswith("wmma") for s in everything):
+        return None  # its fragments belong to whole waves
+    is_explicit = barrier is not None or reader.crosses_threads
+    scheduled = any(key.endswith("is_scheduled") and on for key, on in function.attrs.items())
+    reduces = any(stmt.site.reduces_threads for stmt in everything)
+    # Blocks alone, as a schedule leaves them, mean the same in order and side by side.
+    if not (is_explicit or scheduled or (reduces and not reader.has_loose_stores)):
+        return None
+    virtual = (s for s in everything if isinstance(s, For) and s.thread.startswith("vthread"))
+    if barrier and any(loop.extent.hi > 1 for loop in virtual):
+        cause = "virtual threads run one after another, so they cannot meet at this barrier"
+        raise barrier.site.error(cause, "write the vthread loop as a plain loop on each side of it")
+    if reader.has_block_axes:
+        try:
+            reader = SourceReader()
+            function = reader.function(lower_schedule(func), function.name)
+        except CompileError:
+            if is_explicit:
+                raise
+            return None  # then its loops in order are what it means
+    body = with_whole_logarithms(inline_scalars(function.body, keep_barriers=True))
+    return dataclasses.replace(function, body=with_guarded_tests(body, reader.offset_views))
+
+
+def _is_barrier(stmt: Stmt) -> bool:
+    return isinstance(stmt, Effect) and stmt.value.value in BARRIERS
+
+
+def _unpipelined(own: Function | None) -> list[CompileWarning]:
+    cause = "num_stages has no effect in a program whose threads run together"
+    fix = "leave threadIdx.x and the barriers to the compiler"
+    loops = (s for s in statements(own.body if own else ()) if isinstance(s, For))
+    return [loop.site.warning(cause, fix) for loop in loops if loop.stages > 1]
