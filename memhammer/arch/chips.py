@@ -79,6 +79,7 @@ _CDNA2 = Arch(
     product_priority=True,
     products_flush=True,
     scalar_loads=True,
+    features=frozenset({"buffer_loads"}),
 )
 _CDNA3 = replace(
     _CDNA2,
@@ -100,7 +101,7 @@ _CDNA4 = replace(
     fp8=_OCP_FP8,
     async_copy_bytes=(16,),
     copies_in_lane_order=True,
-    features=frozenset({"bf16_convert", "scaled_convert"}),
+    features=_CDNA3.features | {"bf16_convert", "scaled_convert", "permlane_swap"},
 )
 _RDNA2 = Arch(
     "gfx1030",

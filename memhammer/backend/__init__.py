@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from memhammer.arch import Arch
-from memhammer.backend import linker, ptxas, tvm_llvm
-from memhammer.backend.amdgpu import AmdGenerator
+from memhammer.backend import amd_build, linker, ptxas, tvm_llvm
 from memhammer.backend.llvm import kernel_name
 from memhammer.backend.nvptx import NvidiaGenerator
 from memhammer.ir.stmt import Function
@@ -13,20 +12,17 @@ __all__ = ["build", "kernel_name", "llvm_text"]
 
 
 def llvm_text(function: Function, arch: Arch) -> str:
-    return (AmdGenerator if arch.platform == "rocm" else NvidiaGenerator)(function, arch).module()
+    if arch.platform == "rocm":
+        return amd_build.llvm_text(function, arch)
+    return NvidiaGenerator(function, arch).module()
 
 
 def build(function: Function, arch: Arch) -> tuple[bytes, str]:
     """The code object or cubin, and its assembly. For CUDA that is PTX, with ptxas's report."""
-    objects: list[bytes] = []
-
-    def keep(code: bytes) -> bytes:
-        objects.append(code)
-        return b""
-
-    text = tvm_llvm.assembly_of(tvm_llvm.build([llvm_text(function, arch)], arch, keep), arch)
     if arch.platform == "rocm":
-        return linker.link(objects[0]), text
+        compiled = amd_build.compile_kernel(function, arch)
+        return linker.link(compiled.code), compiled.assembly
+    text = tvm_llvm.assembly_of(tvm_llvm.build([llvm_text(function, arch)], arch, bytes), arch)
     binary, report = ptxas.assemble(text, arch.name)
     return binary, text + "".join(
         f"// {line}\n" for line in report.splitlines() if "time" not in line

@@ -30,11 +30,19 @@ class AmdLanes(Generator):
             return self.call(
                 "i32", "llvm.amdgcn.permlanex16", Value("i32", "poison"), word, *same, _NO, _NO
             )
+        if mask in (16, 32) and "permlane_swap" in self.arch.features:
+            symbol = f"llvm.amdgcn.permlane{mask}.swap"
+            both = self.call("{ i32, i32 }", symbol, word, word, _NO, _NO)
+            lower, upper = (self.make("i32", f"extractvalue {both}, {i}") for i in range(2))
+            is_lower = self.make("i1", f"icmp eq {self.integer('and', self._lane(), mask)}, 0")
+            return self.choose(is_lower, upper, lower)
         if mask < 32:
             return self.call("i32", "llvm.amdgcn.ds.swizzle", word, i32(mask << 10 | 31))
+        return self.permute(word, self.integer("xor", self._lane(), mask))
+
+    def _lane(self) -> Value:
         low = self.call("i32", "llvm.amdgcn.mbcnt.lo", i32(-1), i32(0))
-        lane = self.call("i32", "llvm.amdgcn.mbcnt.hi", i32(-1), low)
-        return self.permute(word, self.make("i32", f"xor {lane}, {mask}"))
+        return self.call("i32", "llvm.amdgcn.mbcnt.hi", i32(-1), low)
 
     def broadcast_in_quads(self, word: Value, lane: int) -> Value:
         return self._dpp(word, 0x55 * lane)  # two bits name the source of each lane of a quad

@@ -6,31 +6,39 @@ import functools
 import math
 from collections.abc import Sequence
 
-from memhammer.arch import MatrixInstruction
+from memhammer.arch import Arch, MatrixInstruction
 from memhammer.backend.amd_conversions import AmdConversions
 from memhammer.backend.amd_lanes import AmdLanes
+from memhammer.backend.amd_loops import calls
+from memhammer.backend.amd_memory import AmdMemory
 from memhammer.backend.amd_products import AmdProducts
 from memhammer.backend.amd_waits import barrier_note
 from memhammer.backend.arithmetic import Value, i32, llvm_type
 from memhammer.errors import CompileError
 from memhammer.ir import dtypes, intrinsics
 from memhammer.ir.expr import Expr
-from memhammer.ir.stmt import Effect, statements
+from memhammer.ir.stmt import Effect, Function, statements
 
 _NO = Value("i1", "false")
 # Operands of s_waitcnt: vmcnt(0) or lgkmcnt(0), with the other counters at their maximum.
 _NO_LOADS_LEFT, _NO_LDS_LEFT, _GFX11_NO_LDS_LEFT = 0x0F70, 0xC07F, 0xFC07
-_BUFFER_BYTES, _RAW_BUFFER = (1 << 31) - 1, 0x20000  # a resource's size and format word
 # We place the waits for copies to LDS. Unless told so, LLVM waits for all of them at every read.
 _NOT_A_COPY = ", !alias.scope !8, !noalias !6"
 _NAN, _UPPER_HALVES = 0x7FC00000, 0x07060302
 _NATIVE_MATH = {"exp2": "exp2", intrinsics.RECIPROCAL: "rcp", "rsqrt": "rsq"}
 
 
-class AmdGenerator(AmdLanes, AmdProducts, AmdConversions):
+class AmdGenerator(AmdLanes, AmdProducts, AmdConversions, AmdMemory):
     CONVENTION = "protected amdgpu_kernel"
     PRIVATE_SPACE = 5
     SHARED_READ_NOTE = _NOT_A_COPY
+
+    def __init__(
+        self, function: Function, arch: Arch, waves: int = 1, interleaves: bool = False
+    ) -> None:
+        """Leave registers for `waves` on a SIMD. `interleaves` says that loops are scheduled."""
+        super().__init__(function, arch)
+        self.waves, self.interleaves = waves, interleaves
 
     def thread_index(self, thread: str) -> Value:
         if thread.startswith("blockIdx"):
@@ -42,11 +50,17 @@ class AmdGenerator(AmdLanes, AmdProducts, AmdConversions):
 
     def module_parts(self) -> tuple[str, str]:
         threads = self.frame.threads
+        # LLVM would widen what we kept narrow, and its half registers ran wrong in emulation.
+        features = "-unaligned-access-mode,-real-true16"
         attributes = (
-            f'"amdgpu-flat-work-group-size"="{threads},{threads}" "uniform-work-group-size"="true" '
-            # LLVM would widen what we kept narrow, and its half registers ran wrong in emulation.
-            '"target-features"="-unaligned-access-mode,-real-true16"'
+            f'"amdgpu-flat-work-group-size"="{threads},{threads}" "uniform-work-group-size"="true"'
         )
+        if self.waves > 1:
+            attributes += f' "amdgpu-waves-per-eu"="{self.waves}"'
+        if self.interleaves:
+            features += ",-packed-fp32-ops"  # they cannot run beside a matrix instruction
+            attributes += ' "amdgpu-ieee"="false"'  # or a maximum first quiets each operand
+        attributes += f' "target-features"="{features}"'
         tail = (
             f"@lds = internal addrspace(3) global [{self.frame.lds_bytes} x i8] poison, align 16",
             "!llvm.module.flags = !{!2}",
@@ -75,13 +89,32 @@ class AmdGenerator(AmdLanes, AmdProducts, AmdConversions):
                 self.call("void", "llvm.amdgcn.wave.barrier")
                 return self.make("void", 'fence syncscope("wavefront") acquire')
             case intrinsics.COPY_IN_ORDER:
-                return self._copy_to_lds(dtypes.size(call.args[0].value.dtype), *args)
+                target, base, step, guard = args
+                own = self.integer("mul", step, dtypes.size(call.args[0].value.dtype))
+                return self.copy_to_lds(self.scalar(target), base, i32(0), own, guard)
+            case calls.OFFSET_COPY:
+                return self.copy_to_lds(*args)
+            case calls.OFFSET_LOAD:
+                return self.offset_load(call.dtype, *args)
+            case calls.KEEP_ORDER:
+                return self.call("void", "llvm.amdgcn.sched.barrier", i32(0))
+            case calls.COMPUTED if args[0].type in ("float", "i32", "<2 x i16>", "<2 x half>"):
+                word = self.bitcast(args[0], "i32")
+                return self.make("void", f'call void asm sideeffect "", "v"({word})')
+            case calls.COMPUTED:
+                return Value("void", "")
+            case calls.OPAQUE:
+                return self.make("i32", f'call i32 asm sideeffect "", "=v,0"({args[0]})')
+            case calls.UNLIKELY:
+                return self.call("i1", "llvm.expect", *args, _NO)
             case intrinsics.PRIORITY:
                 return self.call("void", "llvm.amdgcn.s.setprio", Value("i16", args[0].name))
             case intrinsics.COPY_COMMIT:
                 return Value("void", "")
             case intrinsics.COPY_WAIT:  # the hardware counts all loads together, not groups
                 return self.call("void", "llvm.amdgcn.s.waitcnt", i32(_NO_LOADS_LEFT))
+            case intrinsics.ROUND_TIES_UP:
+                return self.bitcast(self._with_ties_up(self.constant(0, "float32"), *args), "float")
             case intrinsics.UNIFORM:
                 return self.call("i32", "llvm.amdgcn.readfirstlane", *args)
             case intrinsics.SHUFFLE | intrinsics.SHUFFLE_ACTIVE:
@@ -129,35 +162,30 @@ class AmdGenerator(AmdLanes, AmdProducts, AmdConversions):
     def narrow_pair(self, pair: Sequence[Expr], dtype: str) -> Value:
         if dtype != "bfloat16" or "bf16_convert" in self.arch.features:
             return super().narrow_pair(pair, dtype)
+        sources = [self.definitions.get(value, value) for value in pair]
+        if all(
+            source.op == "call" and source.value == intrinsics.ROUND_TIES_UP for source in sources
+        ):
+            return self._with_ties_up(*(self.expr(source.args[0]) for source in sources))
         low, high = map(self._rounded_to_bf16, pair)
         return self.call("i32", "llvm.amdgcn.perm", high, low, i32(_UPPER_HALVES))
+
+    def _with_ties_up(self, *pair: Value) -> Value:
+        """Neither is negative, so whatever comes to lie above infinity was a NaN."""
+        words = (self.bitcast(value, "i32") for value in pair)
+        low, high = (self.call("i32", "llvm.uadd.sat", word, i32(0x8000)) for word in words)
+        both = self.call("i32", "llvm.amdgcn.perm", high, low, i32(_UPPER_HALVES))
+        nans = Value("<2 x i16>", f"splat (i16 {_NAN >> 16})")
+        halves = self.call(nans.type, "llvm.umin", self.bitcast(both, nans.type), nans)
+        return self.bitcast(halves, "i32")
 
     def _rounded_to_bf16(self, expr: Expr) -> Value:
         """To nearest even, in the word's upper half. A NaN must not be rounded into a number."""
         value = self.expr(expr)
         bits = self.bitcast(value, "i32")
-        source = self.definitions.get(expr, expr)
-        never_negative = source.op == "call" and source.value == "exp2"
-        if never_negative:  # so every NaN is above every number
-            bits = self.call("i32", "llvm.umin", bits, i32(_NAN))
         odd = self.make("i32", f"and {self.make('i32', f'lshr {bits}, 16')}, 1")
         rounded = self.make("i32", f"add {self.make('i32', f'add {bits}, {odd.name}')}, 32767")
-        if never_negative:
-            return rounded
         return self.choose(self.make("i1", f"fcmp uno {value}, 0.0"), i32(_NAN), rounded)
-
-    def _copy_to_lds(
-        self, size: int, target: Value, base: Value, step: Value, present: Value
-    ) -> Value:
-        """A buffer load gives zeros past the end of its resource, which is how it is guarded."""
-        target, base = (self.call(x.type, "llvm.amdgcn.readfirstlane", x) for x in (target, base))
-        shape = Value("i16", "0"), Value("i64", str(_BUFFER_BYTES)), i32(_RAW_BUFFER)
-        resource = self.call("ptr addrspace(8)", "llvm.amdgcn.make.buffer.rsrc", base, *shape)
-        offset = self.choose(present, self.make("i32", f"mul {step}, {size}"), i32(-(1 << 31)))
-        args = resource, target, i32(16), offset, i32(0), i32(0), i32(0)
-        done = self.call("void", "llvm.amdgcn.raw.ptr.buffer.load.lds", *args)
-        self.lines[-1] += ", !alias.scope !6"
-        return done
 
     def _barrier(self, publishes_global: bool) -> Value:
         """The fences keep LLVM from moving accesses across it."""

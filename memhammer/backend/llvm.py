@@ -218,12 +218,13 @@ class Generator(Packed):
             return None
         stride, page = sorted(atom.args, key=self._age)
         ends = (page.lo, page.hi, stride.lo * scale, stride.hi * scale)
-        if min(ends) < least or max(ends) > greatest:
+        unsigned = min(ends) >= 0 and max(ends) < 1 << 32
+        if not unsigned and (min(ends) < least or max(ends) > greatest):
             return None
         a, b = (self.convert(self.expr(x), "int64", "int32") for x in (page, stride))
         b = self.opaque(self.make("i32", f"mul {b}, {scale}"))
-        a, b = (self.convert(x, "int32", "int64") for x in (a, b))
-        return self.make("i64", f"mul nsw {a}, {b.name}")
+        a, b = (self.convert(x, "uint32" if unsigned else "int32", "int64") for x in (a, b))
+        return self.make("i64", f"mul {a}, {b.name}")
 
     def opaque(self, word: Value) -> Value:
         """The same 32-bit value, in a form that LLVM cannot fold back into 64-bit arithmetic."""

@@ -23,6 +23,8 @@ PRINT = "print_field"  # does nothing on a GPU
 ASSERTION_FAILED = "assertion_failed"  # traps on a GPU
 
 RECIPROCAL = "reciprocal"  # (float32) to about one unit in the last place
+# (float32, not negative) the nearest bfloat16, as a float32; of two equally near, the greater
+ROUND_TIES_UP = "round_ties_up"
 DOT2 = "dot2"  # (pair, pair, float32) the float32 plus the pairs' dot product
 
 UNIFORM = "uniform"  # (int32) a value that all lanes share, moved to a scalar register

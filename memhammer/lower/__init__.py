@@ -16,6 +16,7 @@ from memhammer.ir.stmt import Alloc, Body, Effect, For, Function, Let
 from memhammer.lower.context import Context
 from memhammer.lower.fusion import fuse_multiply_adds
 from memhammer.lower.naming import name_common_values, without_unused
+from memhammer.lower.rounding import round_exponentials_up
 from memhammer.lower.steps import write_body
 from memhammer.plan import Plan
 
@@ -51,6 +52,7 @@ def as_kernel(
     source, early = kernel.function, _launches_early(kernel.function, arch)
     waits = [Effect(ops.call(intrinsics.AWAIT_STREAM, "void"))] * early
     body, probe_attrs = probes.stores_as_calls((*waits, *body))
+    body = round_exponentials_up(body, arch)
     body = fuse_multiply_adds(name_common_values(without_unused(body)))
     for thread, index in reversed(list(indices.items())):
         body = (For(index, const(index.extent), thread, body=body),)

@@ -17,6 +17,7 @@ from memhammer.plan.conversions import Conversions
 from memhammer.plan.effects import effects
 from memhammer.plan.forward import forward_fragments
 from memhammer.plan.layouts import Layouts, infer_layouts
+from memhammer.plan.lookahead import with_products_ahead
 from memhammer.plan.partial_sums import find_partial_sums
 from memhammer.plan.pipeline import Pipelines, expose_copies
 from memhammer.plan.products import with_guards_in_factors
@@ -52,6 +53,7 @@ def _plan(kernel: Kernel, arch: Arch) -> Plan:
             lambda s: [with_guards_in_factors(s) if isinstance(s, Nest) else s],
         )
     body, widened = (body, []) if threads.per_thread else widen_factors(body, arch)
+    body = with_products_ahead(body, arch, threads)
     _check_sizes(body, len(threads.lane_bits))
     layouts = infer_layouts(_nests(body), arch, len(threads.lane_bits))
     conversions = Conversions(layouts, threads, arch)

@@ -54,6 +54,11 @@ def _dot2(a: Array, b: Array, c: Array) -> Array:
     return (a.astype(np.float32) * b.astype(np.float32)).sum(-1) + c  # type: ignore[no-any-return]
 
 
+def _round_ties_up(x: Array) -> Array:
+    rounded = x.view(np.uint32) + np.uint32(0x8000) & np.uint32(0xFFFF0000)
+    return np.where(np.isnan(x), x, rounded.view(np.float32))
+
+
 _BINARY: dict[str, Callable[..., Any]] = {
     **ops.INTEGER_FOLDS,
     **{"min": np.fmin, "max": np.fmax, "div": _divide, "mod": np.fmod, "not": np.logical_not},
@@ -70,6 +75,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "clz": lambda x: _count_bits(x, True),
     intrinsics.RECIPROCAL: lambda x: 1 / x,
     intrinsics.DOT2: _dot2,
+    intrinsics.ROUND_TIES_UP: _round_ties_up,
 }
 
 

@@ -74,7 +74,7 @@ _MMA_SYNC = {
 }
 _TABLES = {
     "cdna2": _CDNA,
-    "cdna3": _CDNA,
+    "cdna3": {64: _CDNA[128], **_CDNA, 128: (_amd(4, 32, 32),)},
     "cdna4": {**_CDNA, 256: (_amd(4, 32, 32), _amd(4, 16, 32))},
     "rdna2": {
         64: (_amd(4, 16, 32), _amd(4, 16, 16)),
