@@ -4,6 +4,7 @@ VENV ?= .venv
 # To run on an AMD card, name a ROCm build here, or install one into the environment.
 TORCH ?= torch==2.13.0
 JOBS ?= 2
+VLLM_ENV ?= ../vllm-env
 
 RUN := $(VENV)/bin/python -m
 PIP := $(RUN) pip --disable-pip-version-check
@@ -19,7 +20,7 @@ NEW_VENV := $(PYTHON) -m venv $(VENV) || { $(PYTHON) -m venv --without-pip $(VEN
 	|| { $(call apt_install,python3-venv) && $(PYTHON) -m venv $(VENV); }
 NO_LINKER := AMD code needs ld.lld 16 or newer: put one on PATH or set ROCM_PATH
 
-.PHONY: demo test test-machine-code lint setup
+.PHONY: demo test test-machine-code test-vllm lint setup
 
 demo: setup
 	@$(RUN) memhammer demo
@@ -32,6 +33,9 @@ test-machine-code: setup
 		echo "TINYGRAD_SRC must name a checkout of tinygrad at commit a9069c17"; exit 1; }
 	@command -v clang >/dev/null || { echo "the emulator needs clang on PATH"; exit 1; }
 	TINYGRAD_SRC="$(TINYGRAD_SRC)" $(RUN) pytest -n $(JOBS) --dist worksteal -m machine_code $(ARGS)
+
+test-vllm:
+	@PYTHON=$(PYTHON) tests/real_vllm/run "$(VLLM_ENV)"
 
 lint: $(VENV)/.installed
 	$(RUN) ruff check .

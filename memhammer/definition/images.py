@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 from memhammer import _toolchain
 from memhammer._lock import compiler_lock
@@ -144,9 +144,8 @@ class CachedImage:
             )
         expected = cache.source_digest(), identity.text
         subject = f"'{identity.key.name}' for {self.arch}"
-        return child.call(
-            folder, subject, _on_build, self.start, self.identify, expected, work, args
-        )
+        sent = self.start, self.identify, expected, work, args
+        return cast(_T, child.call(folder, subject, _on_build, *sent))
 
     def _not_bundled(self) -> str:
         key = self.identity and self.identity.key

@@ -65,8 +65,17 @@ def make_models(config: Path | None, chosen: Mapping[str, Any]) -> list[Model]:
     return list(dict.fromkeys(models))
 
 
+def read_config(path: Path) -> dict[str, Any]:
+    """The file as it stands. `make_models` has already refused a bad one."""
+    return dict(json.loads(_file_of(path).read_bytes()))
+
+
+def _file_of(path: Path) -> Path:
+    return path / "config.json" if path.is_dir() else path
+
+
 def _read(path: Path) -> list[dict[str, Any]]:
-    file = path / "config.json" if path.is_dir() else path
+    file = _file_of(path)
     try:
         outer = _completed(file)
         text = outer | {k: v for k, v in (outer.get("text_config") or {}).items() if v}
@@ -116,7 +125,7 @@ def _attention_of(config: Mapping[str, Any]) -> dict[str, Any]:
         or size("head_dim", "d_kv", "kv_channels")
         or (heads and width // heads),
         "value_size": size("v_head_dim"),
-        "dtype": dtype == "bfloat16" and dtype,  # servers run float32 models in float16
+        "dtype": dtype == "bfloat16" and dtype,  # else float16, as for a float32 model
         "window": config.get("use_sliding_window", True) and size("sliding_window"),
         "softcap": float(config.get("attn_logit_softcapping") or 0),
         "alibi": bool(config.get("alibi")) or config.get("model_type") in ("bloom", "mpt"),

@@ -14,6 +14,7 @@ from memhammer.benchmarks.workers import default_count
 from memhammer.definition.images import CachedImage
 from memhammer.deploy.models import Model
 from memhammer.deploy.recording import recording, serve_paged, serve_sharded, serve_transformers
+from memhammer.deploy.vllm_server import Server, layers_of, serve_vllm
 from memhammer.errors import CompileError, issue
 from memhammer.runtime.bundle import Entry, save_bundle
 from memhammer.tuning import tuned
@@ -28,6 +29,7 @@ class Serving:
     pages: tuple[int, ...]  # sizes of the cache's pages
     shards: int | None = None  # ranks of `sharded_attention`
     transformers: bool = False
+    vllm: Server | None = None  # its back end makes the paged calls
 
 
 def precompile(
@@ -45,7 +47,7 @@ def precompile(
         for arch in archs:
             with recording(arch, _WANTED):
                 for model in models:
-                    _serve(model, serving)
+                    _serve(model, serving, arch)
                 if script:
                     run_script(script)
     if not _WANTED:
@@ -57,9 +59,13 @@ def precompile(
     return len(entries)
 
 
-def _serve(model: Model, serving: Serving) -> None:
+def _serve(model: Model, serving: Serving, arch: str) -> None:
     for page in serving.pages:
-        serve_paged(model, page)
+        if serving.vllm:
+            for layer in layers_of(model, serving.vllm, arch):
+                serve_vllm(layer, serving.vllm, page)
+        else:
+            serve_paged(model, page)
         if serving.shards:
             serve_sharded(model, page, serving.shards)
     if serving.transformers:

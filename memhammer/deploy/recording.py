@@ -20,7 +20,7 @@ from memhammer.runtime.program import EXECUTOR, Idle
 
 # (sequences, the most queries of one, the most keys). Kernels are chosen by these sizes alone:
 # each count of queries that a decode may have, and short and long batches of anything longer.
-_BATCHES = list(
+BATCHES = list(
     itertools.product((1, 2, 64, 1024), (*range(1, 10), 17, 128, 2048), (16, 512, 1 << 17))
 )
 
@@ -55,22 +55,22 @@ def recording(arch: str, images: dict[str, CachedImage]) -> Iterator[None]:
         EXECUTOR.reset(token)
 
 
-def _blank(dtype: str, *shape: int) -> torch.Tensor:
+def blank(dtype: str, *shape: int) -> torch.Tensor:
     return torch.empty(shape, dtype=getattr(torch, dtype), device="meta")
 
 
 def _caches(model: Model, page: int) -> Iterator[Sequence[torch.Tensor]]:
     """K and V with heads inside tokens, with tokens inside heads, and packed into one row."""
     dtype, sizes = model.cache_dtype or model.dtype, [model.head_size, model.value_size]
-    yield [_blank(dtype, 2, page, model.kv_heads, size) for size in sizes]
-    yield [_blank(dtype, 2, model.kv_heads, page, size).transpose(1, 2) for size in sizes]
-    yield _blank(dtype, 2, page, model.kv_heads, sum(sizes)).split(sizes, -1)
+    yield [blank(dtype, 2, page, model.kv_heads, size) for size in sizes]
+    yield [blank(dtype, 2, model.kv_heads, page, size).transpose(1, 2) for size in sizes]
+    yield blank(dtype, 2, page, model.kv_heads, sum(sizes)).split(sizes, -1)
 
 
-def _layers(model: Model) -> Iterator[dict[str, Any]]:
+def layer_options(model: Model) -> Iterator[dict[str, Any]]:
     """Options for each kind of layer. Models with a window often have layers without one."""
     windows = {None, model.window or None}
-    sinks = [_blank(dtype, model.heads) for dtype in (model.dtype, "float32")]
+    sinks = [blank(dtype, model.heads) for dtype in (model.dtype, "float32")]
     for window, sink in itertools.product(windows, sinks if model.sinks else [None]):
         yield {"window": window, "softcap": model.softcap or None, "sinks": sink}
 
@@ -78,20 +78,22 @@ def _layers(model: Model) -> Iterator[dict[str, Any]]:
 def _paged_batches(model: Model, page: int) -> Iterator[tuple[list[torch.Tensor], dict[str, Any]]]:
     scales: list[torch.Tensor | None] = [None]
     if model.cache_dtype:  # vLLM passes its one scale as a matrix, and others a vector or a number
-        scales += [_blank("float32", *[1] * rank) for rank in range(3)]
-    every = itertools.product(_BATCHES, _caches(model, page), scales)
+        scales += [blank("float32", *[1] * rank) for rank in range(3)]
+    every = itertools.product(BATCHES, _caches(model, page), scales)
     for (count, queries, keys), (k, v), scale in every:
-        q = _blank(model.dtype, queries + count - 1, model.heads, model.head_size)
-        table = _blank("int32", count, -(-keys // page))
-        tensors = [q, k, v, _blank("int32", count + 1), _blank("int32", count), table]
+        q = blank(model.dtype, queries + count - 1, model.heads, model.head_size)
+        table = blank("int32", count, -(-keys // page))
+        tensors = [q, k, v, blank("int32", count + 1), blank("int32", count), table]
         for longest in (queries, None):
             yield tensors, {"max_seqlen_q": longest, "k_scale": scale, "v_scale": scale}
 
 
 def serve_paged(model: Model, page: int) -> None:
     """The calls of `unified_attention` and `paged_attention`."""
-    slopes = _blank("float32", model.heads) if model.alibi else None
-    for (tensors, options), layer in itertools.product(_paged_batches(model, page), _layers(model)):
+    slopes = blank("float32", model.heads) if model.alibi else None
+    for (tensors, options), layer in itertools.product(
+        _paged_batches(model, page), layer_options(model)
+    ):
         for decode, causal in itertools.product((None, False), {True, not model.bidirectional}):
             given: dict[str, Any] = {"alibi_slopes": slopes, "decode": decode, **options, **layer}
             kernels.paged_attention(*tensors, causal=causal, **given)
@@ -99,20 +101,22 @@ def serve_paged(model: Model, page: int) -> None:
 
 def serve_sharded(model: Model, page: int, ranks: int) -> None:
     """The calls that `sharded_attention` makes on any rank."""
-    for (tensors, options), layer in itertools.product(_paged_batches(model, page), _layers(model)):
+    for (tensors, options), layer in itertools.product(
+        _paged_batches(model, page), layer_options(model)
+    ):
         for causal, sinks in itertools.product((True, False), (layer["sinks"], None)):
             options |= {"causal": causal, "sinks": sinks, "softcap": layer["softcap"]}
             kernels.paged_attention(*tensors, return_lse=True, **options)
-    outs = _blank(model.dtype, ranks, 1, model.value_size)
-    kernels.merge_attention(outs, _blank("float32", ranks, 1))
+    outs = blank(model.dtype, ranks, 1, model.value_size)
+    kernels.merge_attention(outs, blank("float32", ranks, 1))
 
 
 def serve_transformers(model: Model) -> None:
     """The calls of a model that uses `register_with_transformers`, with and without padding."""
-    for (count, queries, keys), layer in itertools.product(_BATCHES, _layers(model)):
-        q = _blank(model.dtype, count, model.heads, queries, model.head_size)
+    for (count, queries, keys), layer in itertools.product(BATCHES, layer_options(model)):
+        q = blank(model.dtype, count, model.heads, queries, model.head_size)
         sizes = (model.head_size, model.value_size)
-        k, v = (_blank(model.dtype, count, model.kv_heads, keys, size) for size in sizes)
+        k, v = (blank(model.dtype, count, model.kv_heads, keys, size) for size in sizes)
         options: dict[str, Any] = {"softcap": layer["softcap"], "sinks": layer["sinks"]}
         attend: Callable[..., Any] = functools.partial(
             attend_for_transformers, torch.nn.Identity(), q, k, v, **options
@@ -121,8 +125,8 @@ def serve_transformers(model: Model) -> None:
         attend(None, is_causal=True)
         attend(None, is_causal=False)
         for dtype in ("bool", model.dtype):
-            attend(_blank(dtype, count, 1, queries, keys))
+            attend(blank(dtype, count, 1, queries, keys))
         if model.biased:
             for dtype, causal in itertools.product((model.dtype, "float32"), (True, False)):
-                bias = _blank(dtype, 1, model.heads, queries, keys)
+                bias = blank(dtype, 1, model.heads, queries, keys)
                 attend(None, is_causal=causal, position_bias=bias)

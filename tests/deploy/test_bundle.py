@@ -55,7 +55,7 @@ def built(tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
     (folder / "config.json").write_text(json.dumps(CONFIG))
     command = ["precompile", str(folder), "--arch", "gfx942:xnack-", "-o", str(folder / "bundle")]
-    assert main([*command, "-j", "1"]) == 0
+    assert main([*command, "-j", "1", "--block-size", "16"]) == 0
     return folder / "bundle"
 
 
