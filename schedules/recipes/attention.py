@@ -19,6 +19,7 @@ from memhammer.schedules.staging import read_at, write_at
 from memhammer.schedules.tiles.prefill import AttentionTiles, attention_tiles, padded
 
 _LEANEST_CHIP = "gfx1100"  # its tiles fit every other
+_FLOAT32 = AttentionTiles(waves=2, rows=16, keys=16, stages=1, shared_queries=True)
 _LARGEST_HEAD = 512  # in the tables
 
 
@@ -102,7 +103,7 @@ def _tile_loops(
 
     # The tiles of one head share K and V in the cache. Under a causal mask it matters more that
     # the workgroups start in the order of their lengths.
-    span = masks.key_span(masks.visible(attention.logit), attention.key, {})
+    span = masks.key_span(attention.logit, attention.key, attention.product.length, {})
     is_causal = span.first is None and algebra.depends(span.last, [query])
     grid = [tile, *loops.values(), part] if is_causal else [*loops.values(), tile, part]
     sch.reorder(*grid, wave, step, row, column, key)
@@ -119,6 +120,8 @@ def _table_tiles(attention: Attention, arch: str) -> AttentionTiles:
     size = attention.scores.length.value
     if size > _LARGEST_HEAD:
         raise NotAttentionError(f"the head size is {size}, and the most is {_LARGEST_HEAD}")
+    if not attention.suits_matrix_units:
+        return replace(_FLOAT32, value_parts=-(-_value_size(attention) // 128))
     loads = _accesses.find([attention.logit, attention.weighted.term], "TensorLoad")
     is_heavy = algebra.depends(loads, [attention.key]) or any(
         algebra.function_of(call) != "if_then_else" and algebra.depends(call, [DOT])

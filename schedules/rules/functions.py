@@ -10,10 +10,13 @@ from tvm.s_tir import Schedule
 from memhammer.arch import lookup
 from memhammer.schedules import _accesses
 from memhammer.schedules._attempts import attempt
+from memhammer.schedules.recipes.attention import schedule_attention
 from memhammer.schedules.rules import blocks
 from memhammer.schedules.rules.choices import Choices
 from memhammer.schedules.rules.products import as_product, schedule_product
 from memhammer.schedules.rules.workgroups import schedule_workgroups
+from memhammer.schedules.softmax.definitions import read_formulas
+from memhammer.schedules.softmax.recognition import find_product, recognise
 
 
 def schedule_default(sch: Schedule, arch: str) -> Schedule:
@@ -21,8 +24,20 @@ def schedule_default(sch: Schedule, arch: str) -> Schedule:
 
     Returns `sch`.
     """
-    _apply_rules(sch, lookup(arch).name, Choices())
+    arch = lookup(arch).name
+    _check(sch)
+    if not attempt(sch, _as_attention, arch):
+        _apply_rules(sch, arch, Choices())
     return sch
+
+
+def _as_attention(sch: Schedule, arch: str) -> bool:
+    """No trace can hold this step, so a search does not take it."""
+    formulas = read_formulas(sch.mod[sch.func_working_on])
+    if not recognise(formulas, find_product(formulas)).suits_matrix_units:
+        return False
+    schedule_attention(sch, arch=arch)
+    return True
 
 
 def space_generator() -> Any:
@@ -33,6 +48,7 @@ def space_generator() -> Any:
 
 
 def design_spaces(module: Any, arch: str, seed: int) -> list[Schedule]:
+    _check(Schedule(module))
     spaces: list[Schedule] = []
     count = 1
     while len(spaces) < count:
@@ -44,7 +60,6 @@ def design_spaces(module: Any, arch: str, seed: int) -> list[Schedule]:
 
 
 def _apply_rules(sch: Schedule, arch: str, choices: Choices) -> None:
-    _check(sch)
     # What feeds a product must wait until the product has a copy that can take it in.
     for block in blocks.all_blocks(sch):
         if blocks.is_elementwise(sch, block):

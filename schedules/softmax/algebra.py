@@ -15,6 +15,7 @@ from tvm import tirx
 from memhammer.schedules._accesses import variables
 
 Expr = Any
+Axes = dict[Expr, Expr]  # each variable's extent
 _ROUNDING = 1e-6  # within which two ways to write a constant agree
 _FUNCTIONS: dict[str, Callable[[float], float]] = {"sqrt": math.sqrt, "rsqrt": lambda x: x**-0.5}
 
@@ -41,10 +42,14 @@ def same(a: Any, b: Any) -> bool:
     return bool(tvm_ffi.structural_equal(a, b))
 
 
+def is_among(value: Expr, others: Iterable[Expr]) -> bool:
+    return any(same(value, other) for other in others)
+
+
 def distinct(values: Iterable[Expr]) -> list[Expr]:
     found: list[Expr] = []
     for value in values:
-        if not any(same(value, other) for other in found):
+        if not is_among(value, found):
             found.append(value)
     return found
 
@@ -140,7 +145,8 @@ def factors(value: Expr, is_whole: Callable[[Expr], bool]) -> list[Expr]:
     if isinstance(value, tirx.Mul):
         return factors(value.a, is_whole) + factors(value.b, is_whole)
     if isinstance(value, tirx.Div):
-        return [*factors(value.a, is_whole), 1.0 / cast(value.b, "float32")]
+        dividend = [] if constant(value.a) == 1 else factors(value.a, is_whole)
+        return [*dividend, 1.0 / cast(value.b, "float32")]
     return [value]
 
 

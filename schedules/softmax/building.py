@@ -10,8 +10,8 @@ from tvm import s_tir, tirx
 
 from memhammer.schedules._accesses import find
 from memhammer.schedules.softmax import algebra
-from memhammer.schedules.softmax.algebra import Expr
-from memhammer.schedules.softmax.definitions import Axes, Formulas
+from memhammer.schedules.softmax.algebra import Axes, Expr
+from memhammer.schedules.softmax.definitions import Formulas
 
 
 def store(element: Expr, value: Expr) -> Any:

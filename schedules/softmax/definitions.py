@@ -13,14 +13,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import tvm
 from tvm import tirx
 
 from memhammer.schedules._accesses import find, is_load, most, variables
 from memhammer.schedules.softmax import algebra
-from memhammer.schedules.softmax.algebra import Expr
+from memhammer.schedules.softmax.algebra import Axes, Expr
+from memhammer.schedules.softmax.indices import same_count, simplified, solve
 
-Axes = dict[Expr, Expr]  # each variable's extent
 _IDENTITIES = {tirx.Add: 0.0, tirx.Max: -math.inf}
 
 
@@ -80,17 +79,17 @@ def read_formulas(func: Any, tiled: Any = None) -> Formulas:
     reader = _Reader(formulas, tiled)
     latest: dict[Any, Definition] = {}
 
-    def expanded(value: Expr, block: str) -> Expr:
+    def expanded(value: Expr, store: Definition) -> Expr:
         def held(load: Expr) -> Expr | None:
             if load.source in latest:
                 return _element(latest[load.source], load.indices)
             if not any(map(load.source.same_as, func.params)):
                 raise NotAttentionError(
-                    f"block '{block}' reads '{load.source.name}' before it is set"
+                    f"block '{store.block}' reads '{load.source.name}' before it is set"
                 )
             return None
 
-        return algebra.replace_loads(value, held)
+        return simplified(algebra.replace_loads(simplified(value, store.axes), held), store.axes)
 
     for store in reader.stores(func.body, {}, {}, "root"):
         own = store.buffer[tuple(store.indices)]
@@ -101,11 +100,11 @@ def read_formulas(func: Any, tiled: Any = None) -> Formulas:
         if store.buffer in latest:
             formulas.is_regular = False
             _check_whole(store)
-        indices = [expanded(index, store.block) for index in store.indices]
+        indices = [expanded(index, store) for index in store.indices]
         spatial = {axis: n for axis, n in store.axes.items() if axis in variables(*store.indices)}
         if len(spatial) < len(store.axes):
             reduction = _reduction(store, spatial, own)
-            start, term = (expanded(x, store.block) for x in (reduction.start, reduction.term))
+            start, term = (expanded(x, store) for x in (reduction.start, reduction.term))
             formulas.reductions[reduction.result] = replace(reduction, start=start, term=term)
             formulas.is_regular &= store.start is not None
             value = reduction.result[tuple(spatial)]
@@ -115,7 +114,7 @@ def read_formulas(func: Any, tiled: Any = None) -> Formulas:
                 value = algebra.replace_loads(value, functools.partial(_started, store))
             if store.guard is not None:
                 value = tirx.if_then_else(store.guard, value, own)
-            value = expanded(value, store.block)
+            value = expanded(value, store)
         latest[store.buffer] = Definition(store.block, spatial, store.buffer, indices, value)
 
     formulas.outputs = [latest[param] for param in func.params if param in latest]
@@ -170,27 +169,6 @@ def _check_whole(store: Definition) -> None:
     used = [extent for axis, extent in store.axes.items() if axis in variables(*store.indices)]
     if not same_count(used, store.buffer.shape):
         raise NotAttentionError(f"block '{store.block}' sets only part of '{store.buffer.name}'")
-
-
-def same_count(a: Sequence[Expr], b: Sequence[Expr]) -> bool:
-    one = tirx.const(1, "int64")
-    counts = (math.prod((algebra.cast(n, "int64") for n in side), start=one) for side in (a, b))
-    return bool(tvm.sym.Analyzer().can_prove_equal(*counts))
-
-
-def solve(axes: Axes, indices: Sequence[Expr], values: Sequence[Expr]) -> dict[Expr, Expr] | None:
-    """The one point of `axes` where the indices have these values."""
-    analyzer = tvm.sym.Analyzer()
-    moving = [(i, v) for i, v in zip(indices, values, strict=True) if algebra.constant(i) != 0]
-    if all(isinstance(index, tirx.Var) for index, _ in moving):
-        point = {index: analyzer.simplify(value) for index, value in moving}
-        return point if len(point) == len(moving) and point.keys() == axes.keys() else None
-    try:
-        forward = tirx.IndexMap(list(axes), [index for index, _ in moving], None)
-        found = forward.inverse(list(axes.values())).map_indices([value for _, value in moving])
-    except (RuntimeError, ValueError):
-        return None
-    return dict(zip(axes, found, strict=True))
 
 
 @dataclass

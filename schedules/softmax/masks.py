@@ -14,10 +14,9 @@ from tvm import tirx
 
 from memhammer.schedules._accesses import find
 from memhammer.schedules.softmax import algebra
-from memhammer.schedules.softmax.algebra import Expr
-from memhammer.schedules.softmax.definitions import Axes
+from memhammer.schedules.softmax.algebra import Axes, Expr
 
-_TRUE, _FALSE = tirx.const(True), tirx.const(False)
+FAINT = -1e20  # a mask that sets logits to this or less stands for -inf
 _ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Min, tirx.Max)
 _DIVISIONS = (tirx.FloorDiv, tirx.FloorMod)
 _MOST_CASES = 4  # selects, minima and maxima in one comparison, each of which doubles the work
@@ -31,28 +30,48 @@ class Span:
     last: Expr | None = None
 
 
-def visible(logit: Expr) -> Expr:
-    """A condition without which the logit is -inf."""
+def key_span(logit: Expr, key: Expr, length: Expr, rows: Axes) -> Span:
+    """Outside it, no key has any weight, for all values of the variables `rows`."""
+    solver = _Solver(key, rows)
+    span = solver.span(_above(logit, -math.inf), holds=True) or Span()
+    seen = _above(logit, FAINT)
+    has_bias = any(map(algebra.is_float, find(logit, "TensorLoad")))
+    if has_bias or algebra.same(seen, _above(logit, -math.inf)):
+        return span
+    # A finite mask hides a key only from a row that sees another. Else all its keys weigh alike.
+    narrow, all_see = solver.span(seen, holds=True), solver.all_rows_see(seen, length)
+    if narrow is None or all_see is None:
+        return span
+
+    def chosen(tight: Expr | None, loose: Expr | None, end: Expr) -> Expr | None:
+        return (
+            loose if tight is None else tirx.Select(all_see, tight, end if loose is None else loose)
+        )
+
+    last = algebra.cast(length, "int64") - 1
+    return Span(chosen(narrow.first, span.first, _int64(0)), chosen(narrow.last, span.last, last))
+
+
+def _above(logit: Expr, floor: float) -> Expr:
+    """A condition without which the logit is no more than about `floor`."""
     logit = algebra.unrounded(logit)
-    if algebra.constant(logit) == -math.inf:
-        return _FALSE
+    if (known := algebra.constant(logit)) is not None:
+        return tirx.const(not known <= floor)
     if choice := algebra.as_choice(logit):
         condition, then, otherwise = choice
-        return _chosen(condition, visible(then), visible(otherwise))
+        return _chosen(condition, _above(then, floor), _above(otherwise, floor))
     if (scaled := algebra.as_scaled(logit)) and scaled[1] > 0:
-        return visible(scaled[0])
+        return _above(scaled[0], floor / scaled[1])
     if isinstance(logit, tirx.Add | tirx.Min):
-        return tirx.And(visible(logit.a), visible(logit.b))
-    return visible(logit.a) if isinstance(logit, tirx.Sub) else _TRUE
+        return tirx.all(_above(logit.a, floor), _above(logit.b, floor))
+    return _above(logit.a, floor) if isinstance(logit, tirx.Sub) else tirx.const(True)
 
 
 def _chosen(condition: Expr, then: Expr, otherwise: Expr) -> Expr:
-    return tirx.Or(tirx.And(condition, then), tirx.And(tirx.Not(condition), otherwise))
-
-
-def key_span(condition: Expr, key: Expr, rows: Axes) -> Span:
-    """Outside it, the condition fails for all values of the variables `rows`."""
-    return _Solver(key, rows).span(condition, holds=True) or Span()
+    """`tirx.all` and `tirx.any` fold constants."""
+    if algebra.same(then, otherwise):
+        return then
+    return tirx.any(tirx.all(condition, then), tirx.all(tirx.Not(condition), otherwise))
 
 
 class _Solver:
@@ -80,12 +99,41 @@ class _Solver:
         if isinstance(condition, tirx.EQ | tirx.NE) and _is_index(condition.a):
             equal = tirx.And(condition.a <= condition.b, condition.a >= condition.b)
             return self.span(equal, holds == isinstance(condition, tirx.EQ))
-        if isinstance(condition, tirx.LT | tirx.LE | tirx.GT | tirx.GE) and _is_index(condition.a):
-            a, b = self._widened(condition.a), self._widened(condition.b)
-            excess = a - b if isinstance(condition, tirx.LT | tirx.LE) else b - a
-            excess += int(isinstance(condition, tirx.LT | tirx.GT))
-            return self._at_most_zero(excess if holds else 1 - excess)
-        return Span()
+        excess = self._excess(condition, holds)
+        return Span() if excess is None else self._at_most_zero(excess)
+
+    def all_rows_see(self, condition: Expr, length: Expr) -> Expr | None:
+        """A test that each row has a key for which a conjunction of linear bounds holds."""
+        firsts, lasts = [_int64(0)], [algebra.cast(length, "int64") - 1]
+        for excess in self._conjuncts(condition, holds=True):
+            line = None if excess is None else _line(excess, self.key)
+            if line is None or line[0] == 0:
+                return None
+            slope, rest = line
+            lasts += [_limit(slope, rest)] if slope > 0 else []
+            firsts += [_limit(slope, rest)] if slope < 0 else []
+        analyzer = tvm.sym.Analyzer()
+        gaps = [self._least(analyzer.simplify(last - first)) for first in firsts for last in lasts]
+        known = [gap >= 0 for gap in gaps if gap is not None]
+        return tirx.all(*known) if len(known) == len(gaps) else None
+
+    def _conjuncts(self, condition: Expr, holds: bool) -> list[Expr | None]:
+        if isinstance(condition, tirx.Not):
+            return self._conjuncts(condition.a, not holds)
+        if isinstance(condition, tirx.And if holds else tirx.Or):
+            return self._conjuncts(condition.a, holds) + self._conjuncts(condition.b, holds)
+        return [self._excess(condition, holds)]
+
+    def _excess(self, comparison: Expr, holds: bool) -> Expr | None:
+        """What is at most 0 just where a comparison of indices has this outcome."""
+        if not isinstance(comparison, tirx.LT | tirx.LE | tirx.GT | tirx.GE):
+            return None
+        if not _is_index(comparison.a):
+            return None
+        a, b = self._widened(comparison.a), self._widened(comparison.b)
+        excess = a - b if isinstance(comparison, tirx.LT | tirx.LE) else b - a
+        excess += int(isinstance(comparison, tirx.LT | tirx.GT))
+        return excess if holds else 1 - excess
 
     def _widened(self, index: Expr) -> Expr:
         """Moving a term to a comparison's other side must not overflow."""
@@ -110,7 +158,8 @@ class _Solver:
             slope, rest = line
             if slope == 0 or (least := self._least(rest)) is None:
                 return Span()
-            return Span(last=-least // slope) if slope > 0 else Span(first=-(least // slope))
+            limit = _limit(slope, least)
+            return Span(last=limit) if slope > 0 else Span(first=limit)
         # As in `key // 64 <= query // 64`: solve for the quotient, and then for its dividend.
         for part in _parts(excess, "FloorDiv"):
             quotient = tirx.Var("quotient", "int64")
@@ -119,8 +168,8 @@ class _Solver:
                 slope, rest = line
                 if not algebra.depends(rest, [self.key]):
                     if slope > 0:
-                        return self._at_most_zero(part.a - (-rest // slope + 1) * part.b + 1)
-                    return self._at_most_zero(-(rest // slope) * part.b - part.a)
+                        return self._at_most_zero(part.a - (_limit(slope, rest) + 1) * part.b + 1)
+                    return self._at_most_zero(_limit(slope, rest) * part.b - part.a)
         return Span()
 
     def _moves(self, value: Expr) -> bool:
@@ -156,6 +205,11 @@ def _either(a: Span | None, b: Span | None) -> Span | None:
         return None if x is None or y is None else pick(x, y)
 
     return Span(looser(tirx.Min, a.first, b.first), looser(tirx.Max, a.last, b.last))
+
+
+def _limit(slope: int, rest: Expr) -> Expr:
+    """The greatest x with `slope * x + rest <= 0`, or for a negative slope the least."""
+    return -rest // slope if slope > 0 else (rest - slope - 1) // -slope
 
 
 def _int64(number: int) -> Expr:

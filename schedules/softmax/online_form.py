@@ -11,9 +11,9 @@ from tvm import tirx
 
 from memhammer.schedules._accesses import find
 from memhammer.schedules.softmax import algebra, masks
-from memhammer.schedules.softmax.algebra import Expr
+from memhammer.schedules.softmax.algebra import Axes, Expr
 from memhammer.schedules.softmax.building import all_of, block, nest, sequence, store, where_else
-from memhammer.schedules.softmax.definitions import Axes, Definition
+from memhammer.schedules.softmax.definitions import Definition
 from memhammer.schedules.softmax.recognition import DOT, MAXIMUM, TOTAL, WEIGHT, Attention
 from memhammer.schedules.softmax.tiling import Tiling, axes_of
 from memhammer.schedules.tiles.prefill import padded
@@ -56,9 +56,12 @@ class OnlineForm:
         self.query = {query: math.prod(tiling.rows.values())}
         self.query_value = {query: first_row + tiling.row.loop_var}
         self.depth = {attention.scores.over: padded(attention.scores.length.value)}
+        on_matrix_units = attention.suits_matrix_units
+        self.sum_scope = "wmma.accumulator" if on_matrix_units else "local"
+        self.factor_scope = "wmma.matrix_a" if on_matrix_units else "local"
         name, scores = attention.product.result.name, attention.scores.result.name
-        self.scores = self._tile(scores, self.row | self.key, "wmma.accumulator")
-        self.weighted = self._tile(f"{name}_sum", self.row | self.channel, "wmma.accumulator")
+        self.scores = self._tile(scores, self.row | self.key, self.sum_scope)
+        self.weighted = self._tile(f"{name}_sum", self.row | self.channel, self.sum_scope)
         self.row_max = self._tile("row_max", self.row)
         self.row_sums = [self._tile("row_sum", self.row) for _ in attention.sums]
 
@@ -70,8 +73,8 @@ class OnlineForm:
     def _visible_steps(self) -> tuple[Expr, Expr]:
         """The first step in which a workgroup may see a key, and how many do."""
         tiling, total = self.tiling, algebra.cast(self.tiling.step.extent, "int64")
-        seen = algebra.substitute(masks.visible(self.attention.logit), tiling.values)
-        span = masks.key_span(seen, self.attention.key, tiling.rows)
+        logit = algebra.substitute(self.attention.logit, tiling.values)
+        span = masks.key_span(logit, self.attention.key, self.attention.product.length, tiling.rows)
         keys, zero = tiling.key.extent.value, tirx.const(0, "int64")
         first = zero if span.first is None else tirx.min(tirx.max(span.first // keys, 0), total)
         end = total if span.last is None else tirx.min(tirx.max(span.last // keys + 1, 0), total)
@@ -185,9 +188,9 @@ class OnlineForm:
     def _step(self, v: Expr) -> list[Any]:
         attention, row_max = self.attention, self.row_max
         tile, sums = self.row | self.key, self.row | self.channel
-        scores = self._tile("logits", tile, "wmma.accumulator")
+        scores = self._tile("logits", tile, self.sum_scope)
         new_max, rescale = self._tile("new_max", self.row), self._tile("rescale", self.row)
-        weights = self._tile("weights", tile, "wmma.matrix_a", algebra.dtype_of(v))
+        weights = self._tile("weights", tile, self.factor_scope, algebra.dtype_of(v))
         logit = self._guarded(algebra.cast(self.logit, "float32"), self._has_key, -math.inf)
         logit = algebra.substitute(logit, {DOT: self.scores})
 
@@ -269,9 +272,17 @@ def _without_scale(logit: Expr) -> tuple[Expr, float]:
     if (scaled := algebra.as_scaled(logit)) and 0 < scaled[1] <= 1:
         rest, factor = _without_scale(scaled[0])
         return rest, factor * scaled[1]
-    if masked := algebra.as_masked(logit, -math.inf):
-        rest, factor = _without_scale(masked[1])
-        return where_else([masked[0]], rest, -math.inf), factor
+    if choice := algebra.as_choice(logit):
+        condition, *sides = choice
+        for position, side in enumerate(sides):
+            if (filler := algebra.constant(sides[1 - position])) and filler <= masks.FAINT:
+                rest, factor = _without_scale(side)
+                if (
+                    algebra.dtype_of(rest) == "float32"
+                    and not _LOWEST > filler / factor > -math.inf
+                ):
+                    sides[position], sides[1 - position] = rest, _float(filler / factor)
+                    return tirx.if_then_else(condition, *sides), factor
     return logit, 1.0
 
 

@@ -12,21 +12,18 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-import tvm
 from tvm import tirx
 
 from memhammer.schedules._accesses import conjuncts, find, variables
 from memhammer.schedules.softmax import algebra
-from memhammer.schedules.softmax.algebra import Expr, Sum
+from memhammer.schedules.softmax.algebra import Axes, Expr, Sum
 from memhammer.schedules.softmax.definitions import (
-    Axes,
     Definition,
     Formulas,
     NotAttentionError,
     Reduction,
-    same_count,
-    solve,
 )
+from memhammer.schedules.softmax.indices import is_within, same_count, simplified, solve
 
 _LOG2_OF_BASE = {"exp": math.log2(math.e), "exp2": 1.0, "exp10": math.log2(10)}
 _MATRIX_TYPES = ("float16", "bfloat16")
@@ -45,6 +42,7 @@ class Summand:
 
     load: Expr  # of its result, in the other expressions
     term: Expr  # in terms of WEIGHT
+    masks: list[Expr]  # those in the term, which the logits don't have
     result: Expr  # in terms of TOTAL, MAXIMUM and other sums
     values: list[Expr]  # further factors of each term, which move with the channel
 
@@ -70,6 +68,10 @@ class Attention:
     @property
     def key(self) -> Expr:
         return self.product.over
+
+    @property
+    def suits_matrix_units(self) -> bool:
+        return _is_narrow(self.k) and _is_narrow(self.v)
 
 
 def find_product(formulas: Formulas) -> Reduction:
@@ -97,6 +99,7 @@ class _Recogniser:
             raise NotAttentionError(f"block '{product.block}' sums no exponentials of the scores")
         self.exponential = exponentials[-1]  # the outermost
         self.channels = [axis for axis in product.axes if axis not in variables(self.exponential)]
+        self.axes = product.axes | {self.key: product.length}
         self.own = product.result[tuple(product.axes)]
         self.statistics: list[Expr] = []  # the loads of each row's maximum and sums
         self._collect([product.term, product.start])
@@ -116,11 +119,15 @@ class _Recogniser:
         score, *others = self.formulas.loads([self.logit, least])
         if others or not self._of(score).is_sum or not algebra.depends(score, [self.key]):
             raise NotAttentionError("the softmax's input must be elementwise in one product")
-        weighted = self._summand(self.own)
+        weighted, sums = self._summands()
+        if masks := self._late_masks(weighted, sums, outputs):
+            hidden = tirx.const(-math.inf, algebra.dtype_of(self.logit))
+            self.logit = tirx.if_then_else(tirx.all(*masks), self.logit, hidden)
+            weighted, sums = self._summands()
         if not weighted.values:
             raise NotAttentionError(f"block '{self.product.block}' multiplies the weights by no V")
         q, k, scaled = self._score_factors(score)
-        dtype = _matrix_type(self._of(score).block, q, k)
+        dtype = _factor_type(q, k)
         v = self._operand(self.product.block, weighted.values)
         queries = [a for a in self.product.axes if not algebra.depends([k, v], [a])]
         found = Attention(
@@ -130,12 +137,12 @@ class _Recogniser:
             queries=[axis for axis in queries if axis not in self.channels],
             q=algebra.cast(q, dtype),
             k=algebra.cast(k, dtype),
-            v=algebra.cast(v, _matrix_type(self.product.block, v, usual=dtype)),
+            v=algebra.cast(v, _factor_type(v, usual=dtype)),
             logit=algebra.replace_part(self.logit, score, scaled),
             unit=self.unit,
             least_maximum=algebra.cast(least, "float32"),
             weighted=weighted,
-            sums=[self._summand(load) for load in self.statistics if self._of(load).is_sum],
+            sums=sums,
             outputs=outputs,
         )
         return self._with_maximum_named(found)
@@ -146,7 +153,7 @@ class _Recogniser:
     def _collect(self, value: Any) -> None:
         """Note the reductions along the keys that a value needs, each after those that it needs."""
         for load in self.formulas.loads(value):
-            known = any(algebra.same(load, other) for other in (self.own, *self.statistics))
+            known = algebra.is_among(load, [self.own, *self.statistics])
             if known or algebra.depends(load, [self.key]):
                 continue
             reduction = self._of(load)
@@ -176,7 +183,7 @@ class _Recogniser:
                 )
             axes, values = point
             value, *indices = algebra.substitute([output.value, *output.indices], values)
-            value = algebra.replace_loads(value, self._simplified)
+            value = simplified(value, self.product.axes)
             self._collect(value)
             if len(axes) < len(self.product.axes) and algebra.depends(value, [self.own.source]):
                 raise NotAttentionError(f"'{output.buffer.name}' takes only a part of the product")
@@ -198,18 +205,6 @@ class _Recogniser:
         values = solve(output.axes, load.indices, known.indices) if whole else None
         return None if values is None else (axes, values)
 
-    def _simplified(self, load: Expr) -> Expr | None:
-        if load.source not in self.formulas.reductions:
-            return None
-        analyzer = self._analyzer()
-        return load.source[tuple(map(analyzer.simplify, load.indices))]
-
-    def _analyzer(self) -> Any:
-        analyzer = tvm.sym.Analyzer()
-        for axis, extent in {**self.product.axes, self.key: self.product.length}.items():
-            analyzer.bind(axis, tvm.ir.Range(algebra.cast(extent, algebra.dtype_of(axis))))
-        return analyzer
-
     def _unit(self) -> float:
         """How much the base-2 exponent grows with the logit."""
         exponent = Sum().add(
@@ -227,6 +222,28 @@ class _Recogniser:
             f"the logits of block '{source.block}', plus what is the same for a whole row"
         )
 
+    def _summands(self) -> tuple[Summand, list[Summand]]:
+        sums = [self._summand(load) for load in self.statistics if self._of(load).is_sum]
+        return self._summand(self.own), sums
+
+    def _late_masks(
+        self, weighted: Summand, sums: list[Summand], outputs: list[Definition]
+    ) -> list[Expr]:
+        """Masks on the exponentials that may as well hide the logits, and so whole tiles.
+
+        That changes the maximum, which must cancel in the result.
+        """
+        if self.maximum is not None:
+            if len(sums) != 1 or not algebra.same(sums[0].result, TOTAL):
+                return []
+            parts = algebra.factors(weighted.result, lambda _: False)
+            moving = [x for x in parts if self.formulas.loads(x) or algebra.depends(x, [TOTAL])]
+            is_quotient = algebra.same(moving, [TOTAL, 1.0 / algebra.cast(sums[0].load, "float32")])
+            if not is_quotient or len(self.formulas.loads([x.value for x in outputs])) > 1:
+                return []
+        others = [summand.masks for summand in sums]
+        return [x for x in weighted.masks if all(algebra.is_among(x, masks) for masks in others)]
+
     def _summand(self, load: Expr) -> Summand:
         reduction = self._of(load)
         parts = _Parts(self.formulas, reduction, self.key, self.channels)
@@ -239,13 +256,13 @@ class _Recogniser:
         # A weight is 0 where the logits are masked, so this sum must have each of their masks.
         wanted = _parts_of(Sum().add(self.logit).masks)
         masks = _parts_of([*parts.masks, *exponent.masks])
-        is_masked = all(any(algebra.same(mask, x) for x in masks) for mask in wanted)
+        is_masked = all(algebra.is_among(mask, masks) for mask in wanted)
         if not is_masked or algebra.depends(rest.value, [self.key, *self.channels]):
             raise self._other_exponent(reduction)
         term = algebra.product([WEIGHT, *parts.of_key])
-        for mask in reversed(masks):
-            if not any(algebra.same(mask, x) for x in wanted):
-                term = tirx.if_then_else(mask, term, tirx.const(0, "float32"))
+        own_masks = [mask for mask in masks if not algebra.is_among(mask, wanted)]
+        if own_masks:
+            term = tirx.if_then_else(tirx.all(*own_masks), term, tirx.const(0, "float32"))
         if self.formulas.loads(term):
             cause = (
                 "may scale the exponentials by what depends on the key or on the softmax, not both"
@@ -259,7 +276,7 @@ class _Recogniser:
         start = reduction.at(reduction.start, load, self.key)
         if algebra.constant(start) != 0:
             result += algebra.cast(start, "float32")
-        return Summand(load, term, result, parts.of_channel)
+        return Summand(load, term, own_masks, result, parts.of_channel)
 
     def _at_row_maximum(self, exponent: Sum) -> Expr:
         """A row that sees no key has the maximum -inf, which must not turn its sum into NaN."""
@@ -284,11 +301,11 @@ class _Recogniser:
 
     def _score_factors(self, score: Expr) -> tuple[Expr, Expr, Expr]:
         """Q, K, and the score in terms of DOT."""
-        scores, analyzer = self._of(score), self._analyzer()
+        scores = self._of(score)
         if not isinstance(scores.length, tirx.IntImm):
             raise NotAttentionError(f"the head size {scores.length} is not a constant")
         for index, extent in zip(score.indices, scores.axes.values(), strict=True):
-            if not analyzer.can_prove(tirx.all(index >= 0, index < extent)):
+            if not is_within(index, extent, self.axes):
                 raise NotAttentionError(f"the index {index} may lie outside '{score.source.name}'")
         term = algebra.unrounded(scores.at(scores.term, score, scores.over))
         factors = algebra.factors(term, lambda part: part is not term and _is_narrow(part))
@@ -311,7 +328,7 @@ class _Recogniser:
             raise NotAttentionError(
                 f"a factor of block '{block}' comes from the reduction '{source}'"
             )
-        return factors[0] if len(factors) == 1 else algebra.product(factors)
+        return _narrowed(factors[0]) if len(factors) == 1 else algebra.product(factors)
 
 
 class _Parts:
@@ -358,9 +375,16 @@ def _parts_of(conditions: list[Expr]) -> list[Expr]:
     return algebra.distinct(part for condition in conditions for part in conjuncts(condition))
 
 
-def _matrix_type(block: str, *factors: Expr, usual: str = "float16") -> str:
-    types = {algebra.dtype_of(factor) for factor in factors} - set(_EXACT_IN_THEM)
-    if len(types) > 1 or not types <= set(_MATRIX_TYPES):
-        cause = f"multiplies {' and '.join(sorted(types))}; cast its factors to float16 or bfloat16"
-        raise NotAttentionError(f"block '{block}' {cause}")
-    return types.pop() if types else usual
+def _factor_type(*factors: Expr, usual: str = "float16") -> str:
+    """The narrowest type that holds these factors exactly, of those that a product takes."""
+    types = {algebra.dtype_of(factor) for factor in factors} - set(_EXACT_IN_THEM) or {usual}
+    return types.pop() if len(types) == 1 and types <= set(_MATRIX_TYPES) else "float32"
+
+
+def _narrowed(factor: Expr) -> Expr:
+    """Zeros that pad a factor need no wider type than it has."""
+    if masked := algebra.as_masked(factor, 0.0):
+        value = algebra.factors(masked[1], _is_narrow)
+        if len(value) == 1:
+            return tirx.if_then_else(masked[0], value[0], tirx.const(0, algebra.dtype_of(value[0])))
+    return factor

@@ -10,8 +10,7 @@ from tvm import tirx
 
 from memhammer.schedules._accesses import conjuncts, variables
 from memhammer.schedules.softmax import algebra
-from memhammer.schedules.softmax.algebra import Expr
-from memhammer.schedules.softmax.definitions import Axes
+from memhammer.schedules.softmax.algebra import Axes, Expr
 from memhammer.schedules.softmax.recognition import Attention
 
 _SIDE = 16  # of a matrix instruction

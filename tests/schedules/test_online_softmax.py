@@ -3,7 +3,16 @@ import pytest
 from tvm.s_tir import Schedule
 
 from memhammer.schedules import online_softmax, read_at, schedule_attention
-from tests.schedules.attention_programs import NONE, OUTPUT, SCORES, SOFTMAX, Naive, logits, masked
+from tests.schedules.attention_programs import (
+    NONE,
+    OUTPUT,
+    SCORES,
+    SOFTMAX,
+    TENSORS,
+    Naive,
+    logits,
+    masked,
+)
 from tests.support import ARCHS, simulated
 
 CAUSAL = masked("j <= i + n - m")
@@ -95,6 +104,12 @@ SPELLINGS = {
             P[h, i, j] = T.float16(E[h, i, j] / (total[h, i] + 1))
             {OUTPUT}
         """
+    },
+    "float32": {
+        "text": masked("j <= i").replace("T.float16(E", "(E").replace("P[", "W["),
+        "tensors": {name: f"{shape.partition(':')[0]}: float32" for name, shape in TENSORS.items()},
+        "m": 20,
+        "n": 40,
     },
     "rows_that_see_nothing": {"text": CAUSAL, "m": 150, "n": 40},
     "finite_mask": {"text": logits("T.Select(j < i - 66, S[h, i, j] / 4, -1e30)")},

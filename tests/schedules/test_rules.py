@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import tvm
-from tvm import te, tirx, topi
+from tvm import relax, te, tirx, topi
 from tvm.s_tir import Schedule
 
 from memhammer.schedules import schedule_default
@@ -80,6 +80,21 @@ def test_an_operator_becomes_one_kernel(number, name):
     assert scheduled.script().count('"blockIdx.x"') == 1
     assert ("wmma" in scheduled.script()) == OPERATORS[name][2]
     check(naive, scheduled, arch)
+
+
+def test_the_attention_of_a_relax_model_becomes_one_kernel():
+    q, k, v = (relax.Var(name, relax.TensorType((2, BATCH, 2, 32), "float16")) for name in "qkv")
+    builder = relax.BlockBuilder()
+    with builder.function("main", [q, k, v]):
+        builder.emit_func_output(
+            builder.emit(relax.op.nn.attention(q, k, v, causal_mask="TopLeft"))
+        )
+    naive = relax.transform.LegalizeOps()(builder.get())["attention"].with_attr(
+        "global_symbol", "main"
+    )
+    scheduled = schedule_default(Schedule(naive), ARCHS[1]).mod["main"]
+    assert scheduled.script().count('"blockIdx.x"') == 1
+    check(naive, scheduled, ARCHS[1])
 
 
 def test_blocks_that_share_their_row_loop():
