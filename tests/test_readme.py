@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 import torch
 
+import memhammer as mh
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "tutorials/README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -16,6 +18,18 @@ def test_the_example_runs(tmp_path):
     q, k, v = (made[name].double() for name in "qkv")
     want = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
     torch.testing.assert_close(made["out"].double(), want, atol=4e-3, rtol=0)
+
+
+def test_the_naive_attention_runs():
+    blocks = re.findall(r"```python\n(.*?)```", PAGES[0].read_text(), re.S)
+    exec(next(block for block in blocks if "schedule_attention" in block), made := {"mh": mh})
+    (q, k, v), out = torch.randn(3, 4, 70, 64).half(), torch.empty(4, 70, 64)
+    with mh.simulate("gfx942"):
+        made["flash"](q, k, v, out)
+    want = torch.nn.functional.scaled_dot_product_attention(
+        q.float(), k.float(), v.float(), is_causal=True
+    )
+    torch.testing.assert_close(out, want, atol=2e-3, rtol=0)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
