@@ -7,6 +7,7 @@ import functools
 import importlib
 import sys
 import threading
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -62,9 +63,9 @@ def _global(name: str) -> Any:
 
 
 def _empty_module(_: bytes) -> Any:
-    """For a library's kernels, as our host functions carry their own. Of TVM's kinds of module,
-    this is one that answers a search for a function without an error."""
-    return _global("ffi.Module.create.const_loader")({}, {})
+    """For a library's kernels, as our host functions carry their own. Most kinds of module answer
+    a search for a function with an error, but a system library with an unused prefix does not."""
+    return sys.modules["tvm_ffi"].system_lib(f"memhammer_{uuid.uuid4().hex}")
 
 
 def _count_simulations(change: int) -> None:

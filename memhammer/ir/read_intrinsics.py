@@ -135,7 +135,7 @@ class SourceReader(VectorReader):
         if name == _FILL:
             target, value = fragment, ops.cast(self.expr(args[5]), fragment.dtype)
         elif name == _MULTIPLY:
-            target, value = fragment, self._product(*operands, axes=axes)
+            target, value = fragment, self._product(operands, axes)
         else:
             by_columns = args[7].value == "col_major"
             self._transposed[fragment.value] = by_columns
@@ -149,9 +149,9 @@ class SourceReader(VectorReader):
             nest = For(axis, const(axis.extent), body=(nest,), site=self.site)
         return nest
 
-    def _product(self, result: Any, a: Any, b: Any, addend: Any, axes: list[Expr]) -> Expr:
+    def _product(self, operands: list[Any], axes: list[Expr]) -> Expr:
         """Adds the axis of the sum to `axes`."""
-        i, j = axes
+        (result, a, b, addend), (i, j) = operands, axes
         old = ops.load(*self.views[addend](axes))
         if old is not ops.load(*self.views[result](axes)):
             cause = f"the intrinsic '{_MULTIPLY}' adds to another fragment than it writes"

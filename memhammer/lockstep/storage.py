@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 
 from memhammer.arch import Arch
@@ -42,12 +43,10 @@ class Storage:
         check_tile_sizes(allocs)
         tiles = [alloc.buffer for alloc in allocs]
         sizes = {tile: self._bytes(tile) for tile in tiles if tile.scope == "shared"}
-        offsets = {}
-        for tile in sizes:
-            offsets[tile] = sum(-(-sizes[earlier] // _ALIGN) * _ALIGN for earlier in offsets)
-        if any(
-            offsets[tile] + sizes[tile] > arch.lds_bytes for tile in sizes
-        ):  # reuse costs barriers
+        rounded = (-(-size // _ALIGN) * _ALIGN for size in sizes.values())
+        offsets = dict(zip(sizes, itertools.accumulate(rounded, initial=0), strict=False))
+        # Tiles share memory only if they must, as that costs barriers.
+        if any(offsets[tile] + sizes[tile] > arch.lds_bytes for tile in sizes):
             plain = rewrite(body, lambda stmt: [] if isinstance(stmt, Alloc) else [stmt])
             offsets = lds.offsets(plain, sizes, dict.fromkeys(sizes, _ALIGN), arch)
         for tile, offset in offsets.items():

@@ -12,7 +12,7 @@ from memhammer.errors import CompileError, CompileWarning
 from memhammer.frontend.grid import UNIT_AXES
 from memhammer.frontend.scalars import BARRIERS, inline_scalars
 from memhammer.ir.read_intrinsics import SourceReader
-from memhammer.ir.stmt import Alloc, Effect, For, Function, Stmt, statements
+from memhammer.ir.stmt import Alloc, Effect, For, Function, Stmt, Store, indices_used, statements
 from memhammer.source.idioms import with_guarded_tests, with_whole_logarithms
 from memhammer.source.intrinsics import for_whole_waves, refuse_intrinsics
 from memhammer.source.launches import Launches, split_launches
@@ -52,13 +52,14 @@ def _as_tvms_own(func: tirx.PrimFunc, function: Function, reader: SourceReader) 
     barrier = next(filter(_is_barrier, everything), None)
     if not (binds_lanes or reader.crosses_threads):
         return None
-    if any(isinstance(s, Alloc) and s.buffer.scope.startswith("wmma") for s in everything):
-        return None  # its fragments belong to whole waves
     is_explicit = barrier is not None or reader.crosses_threads
+    if any(isinstance(s, Alloc) and s.buffer.scope.startswith("wmma") for s in everything):
+        if reader.crosses_threads or (barrier and _lanes_differ(everything)):
+            cause = "wmma.* tiles belong to whole waves, but this function's threads act one by one"
+            raise (barrier or everything[0]).site.error(cause, "leave the lanes to the compiler")
+        return None
     scheduled = any(key.endswith("is_scheduled") and on for key, on in function.attrs.items())
-    reduces = any(stmt.site.reduces_threads for stmt in everything)
-    # Blocks alone, as a schedule leaves them, mean the same in order and side by side.
-    if not (is_explicit or scheduled or (reduces and not reader.has_loose_stores)):
+    if not (is_explicit or scheduled or _is_a_threads_reduction(everything, reader)):
         return None
     virtual = (s for s in everything if isinstance(s, For) and s.thread.startswith("vthread"))
     if barrier and any(loop.extent.hi > 1 for loop in virtual):
@@ -74,6 +75,19 @@ def _as_tvms_own(func: tirx.PrimFunc, function: Function, reader: SourceReader) 
             return None  # then its loops in order are what it means
     body = with_whole_logarithms(inline_scalars(function.body, keep_barriers=True))
     return dataclasses.replace(function, body=with_guarded_tests(body, reader.offset_views))
+
+
+def _is_a_threads_reduction(everything: list[Stmt], reader: SourceReader) -> bool:
+    """Blocks as a schedule leaves them mean the same in order and side by side. So where one
+    reduces over threads, which in order would take them one at a time, they run together."""
+    stores = [stmt for stmt in everything if isinstance(stmt, Store)]
+    recurs = any(at != s.indices for s in stores for at, _ in indices_used(s, s.buffer))
+    return any(s.site.reduces_threads for s in stores) and not (reader.has_loose_stores or recurs)
+
+
+def _lanes_differ(everything: list[Stmt]) -> bool:
+    lanes = {s.var for s in everything if isinstance(s, For) and s.thread == "threadIdx.x"}
+    return any(not lanes.isdisjoint(expr.vars) for stmt in everything for expr in stmt.exprs())
 
 
 def _is_barrier(stmt: Stmt) -> bool:

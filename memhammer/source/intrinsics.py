@@ -26,8 +26,8 @@ from memhammer.ir.stmt import (
     statements,
 )
 
-_TAKEN = (*WMMA, cross_thread.ALLREDUCE, "tvm_storage_sync", "call_extern", "call_pure_extern")
-_TAKEN += ("atomic_add",)
+_TAKEN = {*WMMA, cross_thread.ALLREDUCE, "tvm_storage_sync", "atomic_add"}
+_TAKEN |= {"call_extern", "call_pure_extern"}  # the reader names these
 
 
 def refuse_intrinsics(func: tirx.PrimFunc) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -63,7 +62,7 @@ def host_function(builds: Sequence[Build]) -> tirx.PrimFunc:
     params, pointers, values, body = checked_params(signature)
     for position, temporary in enumerate(host.temporaries_in(first.signature), host.parameters):
         sizes = (["max", size, 1] for size in temporary.shape or ())
-        size = functools.reduce(lambda a, b: ["mul", a, b], sizes, item_size(temporary.dtype))
+        size = ["mul", item_size(temporary.dtype), *sizes]
         memory = tirx.decl_buffer((expression(size, values),), "uint8", temporary.name)
         body.append(tirx.AllocBuffer(memory))
         pointers[position] = memory.data

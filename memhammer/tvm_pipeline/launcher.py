@@ -125,5 +125,5 @@ def _tensor(tensor: Any) -> Any:
     size, element = tensors.item_size(dtype), tensors.numpy_type(dtype)
     if not kind.span:
         return np.empty(kind.shape, element)
-    memory = (ctypes.c_char * (kind.span * size)).from_address(tensor.data_ptr())
+    memory = memoryview((ctypes.c_char * (kind.span * size)).from_address(tensor.data_ptr()))
     return np.ndarray(kind.shape, element, memory, strides=[step * size for step in kind.strides])

@@ -18,11 +18,8 @@ _PLATFORMS = {"hip": "rocm", "cuda": "cuda"}  # by the kind of module
 def relax_pipeline() -> Any:
     """TVM's own for the target, but that it leaves the schedules to our TIR pipeline."""
 
-    @tirx.transform.prim_func_pass(opt_level=0, name="MarkGenerated")
-    def mark(func: tirx.PrimFunc, *_: Any) -> tirx.PrimFunc:
-        return func.with_attr(GENERATED, True)
+    mark = tirx.transform.Apply(lambda func: func.with_attr(GENERATED, True))
 
-    @tvm.transform.module_pass(opt_level=0, name="memhammer")
     def run(module: tvm.IRModule, _: Any) -> tvm.IRModule:
         target = tvm.target.Target.current(allow_none=False)
         stock = getattr(relax.backend, arch_of(target).platform).pipeline
@@ -35,7 +32,7 @@ def relax_pipeline() -> Any:
         ours = [mark if each.info.name == "ApplyDefaultSchedule" else each for each in passes]
         return tvm.transform.Sequential(ours)(module)
 
-    return run
+    return tvm.transform.module_pass(run, opt_level=0, name="memhammer")
 
 
 def build(stock_build: Callable[..., Any], arguments: dict[str, Any]) -> Any:
