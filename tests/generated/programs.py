@@ -3,7 +3,16 @@
 import contextlib
 import random
 
-from tests.generated.kinds import iterations, mixture, numbers, reductions, tiles, waves, workgroups
+from tests.generated.kinds import (
+    gradients,
+    iterations,
+    mixture,
+    numbers,
+    reductions,
+    tiles,
+    waves,
+    workgroups,
+)
 from tests.generated.oracle import Undefined
 from tests.generated.writer import Writer
 
@@ -22,6 +31,7 @@ _WEIGHTS = {
     iterations.loop_forms: 4,
     iterations.sliding_window: 4,
     iterations.pipeline: 3,
+    gradients.gradients: 1,
     reductions.ragged: 4,
     reductions.running: 3,
     numbers.integers: 11,
