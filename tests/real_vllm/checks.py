@@ -44,11 +44,12 @@ class Registry(unittest.TestCase):
     def test_registering_adds_a_name_and_nothing_else(self):
         code = """
 import sys, torch
+from unittest import mock
 from vllm.plugins import load_general_plugins
 from vllm.v1.attention.backends.registry import AttentionBackendEnum as Backends
-torch.cuda._lazy_init = torch.cuda.device_count = torch.cuda.is_available = None
 before = set(Backends.__members__)
-load_general_plugins()
+with mock.patch.multiple(torch.cuda, _lazy_init=None, device_count=None, is_available=None):
+    load_general_plugins()
 assert set(Backends.__members__) - before == {"MEMHAMMER"}
 assert not any(backend.is_overridden() for backend in Backends)
 assert not {"tvm", "memhammer.kernels._integrations.vllm_backend"} & set(sys.modules)
