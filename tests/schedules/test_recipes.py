@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from tvm import te
 from tvm.s_tir import Schedule
 
 import memhammer as mh
@@ -58,3 +59,31 @@ def test_attention_on_a_chip_that_flushes_subnormals(offset, emulated):
     func = schedule_attention(Schedule(attention(16, 128, 64)), waves=1).mod["main"]
     results, _ = simulated(func, "gfx90a", *args, launcher=emulator() if emulated else None)
     np.testing.assert_allclose(results[3], 1, atol=1e-3)
+
+
+def test_a_float16_result_is_rounded_once():
+    a, b = te.placeholder((16, 160), "float16"), te.placeholder((160, 16), "float16")
+    k = te.reduce_axis((0, 160))
+    c = te.compute((16, 16), lambda i, j: te.sum(a[i, k] * b[k, j], k), "C")
+    sch = schedule_matmul(Schedule(te.create_prim_func([a, b, c])), waves=1, rows=16, columns=16)
+    left, right = np.full((16, 160), 1 / 64, "float16"), np.ones((160, 16), "float16")
+    left[:, :32] = 64  # in float16, 2048 swallows each later step's 0.5
+    results, _ = simulated(sch.mod["main"], ARCHS[0], left, right, np.zeros((16, 16), "float16"))
+    np.testing.assert_array_equal(results[2], 2050)
+
+
+def test_open_tiles_follow_the_chip_until_the_program_is_changed():
+    def lowered(sch, arch):
+        return mh.lower(sch, arch).script()
+
+    naive = matmul(2048, 2048, 64)
+    sch = schedule_matmul(Schedule(naive))
+    for arch in ARCHS[::2]:
+        assert lowered(sch, arch) == lowered(schedule_matmul(Schedule(naive), arch=arch), arch)
+    before = lowered(sch, ARCHS[0])
+    sch.annotate(sch.get_sblock("A_shared"), "vector_bytes", 16)
+    assert (
+        lowered(sch, ARCHS[0])
+        == lowered(schedule_matmul(Schedule(naive), waves=4), ARCHS[0])
+        != before
+    )
