@@ -73,7 +73,7 @@ def _cut(sch: Schedule, block: SBlockRV, reductions: list[SBlockRV], choices: Ch
 
     grid, box = [], []
     for position, (row, size) in enumerate(_box(node, rows, count).items()):
-        if size >= _accesses.most(rows[row]) > 1:
+        if box and size >= _accesses.most(rows[row]):
             box.append(loops[row])
         elif size > 1 or position == len(rows) - 1:
             options = [n for n in (size, size // 2, size * 2, size // 4, size * 4) if n]
