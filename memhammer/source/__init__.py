@@ -70,9 +70,9 @@ def _as_tvms_own(func: tirx.PrimFunc, function: Function, reader: SourceReader) 
             reader = SourceReader()
             function = reader.function(lower_schedule(func), function.name)
         except CompileError:
-            if is_explicit:
+            if is_explicit or reader.has_loose_stores:
                 raise
-            return None  # then its loops in order are what it means
+            return None  # its blocks mean the same in order
     body = with_whole_logarithms(inline_scalars(function.body, keep_barriers=True))
     return dataclasses.replace(function, body=with_guarded_tests(body, reader.offset_views))
 

@@ -29,7 +29,7 @@ def lower_schedule(func: tirx.PrimFunc) -> tirx.PrimFunc:
         for lower in passes:
             module = lower(module)
     except (RuntimeError, ValueError) as error:
-        cause = f"TVM's {lower.info.name} refuses the schedule: {str(error).strip()}"
+        cause = f"TVM's {lower.info.name} refuses the schedule: {str(error).strip().rstrip('.')}"
         raise CompileError(cause, "change it so that TVM's own pipeline builds it") from error
     return module["main"]
 

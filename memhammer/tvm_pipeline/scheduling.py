@@ -55,7 +55,7 @@ def _by_our_rules(func: tirx.PrimFunc, chip: Arch) -> tirx.PrimFunc | None:
 
 
 def _by_dlight(func: tirx.PrimFunc) -> tirx.PrimFunc:
-    if not isinstance(func.body, tirx.SBlockRealize):
+    if not isinstance(func.body, s_tir.SBlockRealize):  # its rules start from the root block
         return func
     gpu = dlight.gpu
     rules = gpu.Matmul(), gpu.GEMV(), gpu.Reduction(), gpu.GeneralReduction(), gpu.Fallback()

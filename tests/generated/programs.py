@@ -10,6 +10,7 @@ from tests.generated.kinds import (
     numbers,
     reductions,
     tiles,
+    tvm_programs,
     waves,
     workgroups,
 )
@@ -38,6 +39,8 @@ _WEIGHTS = {
     numbers.long_product: 0.3,
     numbers.floats: 3,
     numbers.functions: 2,
+    tvm_programs.threads_together: 3,
+    tvm_programs.several_launches: 1,
 }
 KINDS = {kind.__name__: kind for kind in _WEIGHTS}
 _MOST_DRAWS = 100

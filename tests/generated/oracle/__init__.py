@@ -97,6 +97,8 @@ class _Translator(Expressions):
                 if ast.literal_eval(node.value.args[0]).get("auto_copy"):
                     self.in_copy = True
                     self.line("here.scattered = set()")
+            case ast.Expr() if _called(node.value) in ("func_attr", "tvm_storage_sync"):
+                pass  # neither changes the serial reading
             case ast.Assign(targets=[ast.Subscript() as target]):
                 self.store(target, node.value)
             case ast.AugAssign():
