@@ -96,6 +96,7 @@ OPERATORS = {
             lambda x: topi.nn.pool2d(x, (2, 2), (2, 2), (1, 1), (0, 0, 0, 0), "avg"),
             lambda x: F.avg_pool2d(x, 2),
         ),
+        "sort": ([(2, 50)], lambda x: topi.gpu.sort(x, 1), lambda x: x.sort(1)[0]),
         "cumsum": ([(2, N)], lambda x: topi.gpu.cumsum(x, 1), lambda x: x.cumsum(1)),
     },
 }
