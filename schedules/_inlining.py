@@ -23,7 +23,7 @@ def allow_epilogues_in_copies() -> None:
             inline(self, block)
             return
         for sch in (self.copy(), self):  # a refusal must not leave the mark off
-            copies = [rv for rv in sch.get_producers(block) if _is_bare_copy(sch.get(rv))]
+            copies = [rv for rv in sch.get_producers(block) if is_bare_copy(sch.get(rv))]
             for copy in copies:
                 sch.unannotate(copy, "auto_copy")
             inline(sch, block)
@@ -33,10 +33,10 @@ def allow_epilogues_in_copies() -> None:
     Schedule.reverse_compute_inline = reverse_compute_inline
 
 
-def _is_bare_copy(block: Any) -> bool:
+def is_bare_copy(block: Any) -> bool:
     return "auto_copy" in block.annotations and not isinstance(block.body, tirx.For)
 
 
 def _follows_a_copy(sch: Schedule, block: Any) -> bool:
     trial = sch.copy()
-    return any(_is_bare_copy(trial.get(rv)) for rv in trial.get_producers(block))
+    return any(is_bare_copy(trial.get(rv)) for rv in trial.get_producers(block))

@@ -10,8 +10,11 @@ from tvm.s_tir import Schedule
 from tvm.s_tir.meta_schedule.space_generator import PySpaceGenerator
 
 from memhammer.arch import lookup
+from memhammer.schedules.rules.features import hide_copies_from_features
 
 _ARCH_KEYS = {"rocm": "mcpu", "cuda": "arch"}
+
+hide_copies_from_features()
 
 
 @derived_object

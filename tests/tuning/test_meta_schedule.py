@@ -72,6 +72,10 @@ def test_a_design_space_is_right_under_other_decisions(name):
     for inst in sampled:
         trace = trace.with_decision(inst, len(inst.attrs[0]) - 1, remove_postproc=True)
     trace.apply_to_schedule(sch := Schedule(naive), remove_postproc=True)
+    (features,) = ms.feature_extractor.PerStoreFeature().extract_from(
+        context, [ms.MeasureCandidate(sch, [])]
+    )
+    assert features.numpy().any()
     check(naive, sch.mod["main"], ARCHS[0])
 
 
