@@ -20,6 +20,8 @@ from memhammer.ir.expr import Expr
 from memhammer.ir.stmt import Effect, Function, statements
 
 _NO = Value("i1", "false")
+_MOST_LOADS = 62  # that a wait can leave in flight
+_CLOBBERS = '"~{memory}"() convergent nounwind'
 # Operands of s_waitcnt: vmcnt(0) or lgkmcnt(0), with the other counters at their maximum.
 _NO_LOADS_LEFT, _NO_LDS_LEFT, _GFX11_NO_LDS_LEFT = 0x0F70, 0xC07F, 0xFC07
 # We place the waits for copies to LDS. Unless told so, LLVM waits for all of them at every read.
@@ -84,6 +86,8 @@ class AmdGenerator(AmdLanes, AmdProducts, AmdConversions, AmdMemory):
         match name:
             case intrinsics.BARRIER | intrinsics.GLOBAL_BARRIER:
                 return self._barrier(publishes_global=name == intrinsics.GLOBAL_BARRIER)
+            case intrinsics.COUNTED_BARRIER:
+                return self._counted_barrier(call.args[0].value)
             case intrinsics.WAVE_SYNC:
                 self.do('fence syncscope("wavefront") release')
                 self.call("void", "llvm.amdgcn.wave.barrier")
@@ -195,6 +199,18 @@ class AmdGenerator(AmdLanes, AmdProducts, AmdConversions, AmdMemory):
             self._wait_for_accesses(publishes_global)
         self.call("void", "llvm.amdgcn.s.barrier")
         return self.make("void", f'fence syncscope("workgroup") acquire{only_lds}')
+
+    def _counted_barrier(self, in_flight: int) -> Value:
+        """A fence would wait for every copy, so empty assembly keeps accesses from crossing."""
+        count = min(in_flight, _MOST_LOADS)
+        loads = _NO_LOADS_LEFT | count & 15 | count >> 4 << 14  # the field is in two pieces
+        counts = _NO_LDS_LEFT & loads if self._copies_to_lds else _NO_LDS_LEFT
+        self.do(f'call void asm sideeffect "{barrier_note(copies_in_flight=count)}", {_CLOBBERS}')
+        self.call("void", "llvm.amdgcn.sched.barrier", i32(0))
+        self.call("void", "llvm.amdgcn.s.waitcnt", i32(counts))
+        self.call("void", "llvm.amdgcn.s.barrier")
+        self.call("void", "llvm.amdgcn.sched.barrier", i32(0))
+        return self.make("void", f'call void asm sideeffect "", {_CLOBBERS}')
 
     def _wait_for_accesses(self, publishes_global: bool) -> None:
         """A fence implies these waits, but LLVM 22 drops them where the barrier heads a loop."""

@@ -78,6 +78,10 @@ class Generator(Packed):
         """The kernel's attributes, and text for the end of the module."""
         raise NotImplementedError
 
+    def hidden_params(self) -> list[str]:
+        """What the launcher passes after the function's own parameters."""
+        return []
+
     def module(self) -> str:
         params = []
         for position, param in enumerate(self.function.params):
@@ -95,6 +99,7 @@ class Generator(Packed):
         self.block(self.frame.body)
         attributes, tail = self.module_parts()
         name = kernel_name(self.function)
+        params += self.hidden_params()
         head = f"define {self.CONVENTION} void @{name}({', '.join(params)}) #0 {{"
         lines = [head, "entry:", *self.allocas, *self.lines, "  ret void", "}"]
         lines += [f"attributes #0 = {{ convergent nounwind {attributes} }}", tail]

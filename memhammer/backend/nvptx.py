@@ -12,6 +12,7 @@ from memhammer.ir import intrinsics, ops
 from memhammer.ir.expr import Buffer, Expr
 
 _ALL_LANES = i32(-1)
+_MAP_BYTES, _LOW_BITS = 128, 30  # of a tensor map, and of an address in its first coordinate
 _FLOAT_KINDS = {"half": ("f16", "h"), "float": ("f32", "f"), "double": ("f64", "d")}
 _NATIVE_MATH = {
     "exp2": "ex2.approx.ftz.f32",
@@ -41,6 +42,7 @@ _MBARRIERS = {  # @@ is the mbarrier's address
 class NvidiaGenerator(GroupProducts, PtxConversions):
     CONVENTION = "ptx_kernel"
     PRIVATE_SPACE = 0
+    has_tensor_maps = False  # whether the launcher passes them
 
     def thread_index(self, thread: str) -> Value:
         if thread.startswith("blockIdx"):
@@ -52,15 +54,27 @@ class NvidiaGenerator(GroupProducts, PtxConversions):
 
     def module_parts(self) -> tuple[str, str]:
         block = ",".join(map(str, self.frame.block))
+        limits = {call.args[1].value for call in self.frame.calls(intrinsics.SET_REGISTERS)}
         return (
-            f'"nvvm.reqntid"="{block}"',
+            f'"nvvm.reqntid"="{block}"' + "".join(f' "nvvm.maxnreg"="{n}"' for n in limits),
             "@lds = external addrspace(3) global [0 x i8], align 1024",
         )
+
+    def hidden_params(self) -> list[str]:
+        maps = len({call.args[0] for call in self.frame.calls(intrinsics.COPY_BOX)})
+        kind = f'ptr byval([{maps * _MAP_BYTES} x i8]) align 64 "nvvm.grid_constant"'
+        return [f"{kind} %maps"] if maps and self.has_tensor_maps else []
 
     def intrinsic(self, call: Expr) -> Value:
         name = call.value
         if name in (intrinsics.WGMMA_FENCE, intrinsics.WGMMA_WAIT, intrinsics.WGMMA):
             return self.wgmma_step(name, call.args)
+        if name == intrinsics.SCHEDULE_FENCE:
+            return self.schedule_fence(call.args)
+        if name == intrinsics.HAS_TENSOR_MAPS:
+            return Value("i1", str(self.has_tensor_maps).lower())
+        if name == intrinsics.COPY_BOX:
+            return self._copy_box(*call.args) if self.has_tensor_maps else Value("void", "")
         if name == intrinsics.COPY_ASYNC:
             return self._copy(*call.args)
         if name == intrinsics.AWAIT_STREAM:
@@ -81,6 +95,13 @@ class NvidiaGenerator(GroupProducts, PtxConversions):
         match name:
             case intrinsics.BARRIER | intrinsics.GLOBAL_BARRIER:
                 return self.call("void", "llvm.nvvm.barrier.cta.sync.aligned.all", i32(0))
+            case intrinsics.NAMED_BARRIER | intrinsics.NAMED_ARRIVE:
+                kind = "sync" if name == intrinsics.NAMED_BARRIER else "arrive"
+                return self.assembly(f"bar.{kind} $0, {call.args[1].value};", args[:1])[0]
+            case intrinsics.SET_REGISTERS:
+                count, at_launch = (arg.value for arg in call.args)
+                change = "inc" if count > at_launch else "dec"
+                return self.assembly(f"setmaxnreg.{change}.sync.aligned.u32 {count};")[0]
             case intrinsics.WAVE_SYNC:
                 return self.call("void", "llvm.nvvm.bar.warp.sync", _ALL_LANES)
             case intrinsics.UNIFORM | intrinsics.SHUFFLE:
@@ -135,6 +156,27 @@ class NvidiaGenerator(GroupProducts, PtxConversions):
         lists = ", ".join([operands(0, 4), operands(4, 4), operands(8, 2), operands(0, 4)])
         text = f"{instruction.symbol} {lists};"
         return self.vector(self.assembly(text, inputs, tied=self.elements(c)))
+
+    def _copy_box(
+        self, number: Expr, target: Expr, source: Expr, full: Expr, *shape: Expr
+    ) -> Value:
+        """The coordinates are parts of the address; see `runtime/tensor_maps.py`."""
+        tile, mbarrier = (
+            self.make("i32", f"ptrtoint {self.expr(x)} to i32") for x in (target, full)
+        )
+        address = self.make("i64", f"ptrtoint {self.expr(source)} to i64")
+        parts = f"and {address}, {(1 << _LOW_BITS) - 1}", f"lshr {address}, {_LOW_BITS}"
+        low, high = (self.make("i32", f"trunc {self.make('i64', part)} to i32") for part in parts)
+        tensor_map = self.make(
+            "ptr", f"getelementptr i8, ptr %maps, i32 {number.value * _MAP_BYTES}"
+        )
+        text = (
+            "{ .reg .pred p; elect.sync _|p, -1; "
+            f"@p mbarrier.expect_tx.shared::cta.b64 [$1], {shape[1].value * shape[2].value}; "
+            "@p cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes "
+            "[$0], [$2, {$3, 0, $4}], [$1]; }"
+        )
+        return self.assembly(text, [tile, mbarrier, tensor_map, low, high])[0]
 
     def _copy(self, target: Expr, source: Expr, size: Expr, present: Expr) -> Value:
         (tile, offset), (memory, step) = self.address(target, "i32"), self.address(source, "i64")

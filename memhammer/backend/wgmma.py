@@ -12,6 +12,8 @@ from memhammer.ir.expr import Expr
 
 _TYPES = {"float16": "f16", "bfloat16": "bf16", "int8": "s8", **FP8_NAMES}
 _SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}  # by a panel's width in bytes
+# ptxas moves a wait to the top of its basic block. This branch, never taken, starts a new one.
+_NEW_BLOCK = "{ .reg .pred p; .reg .u32 n; mov.u32 n, %nctaid.x; setp.eq.u32 p, n, 0; @p trap; }"
 
 
 class GroupProducts(InlinePtx):
@@ -42,6 +44,14 @@ class GroupProducts(InlinePtx):
                 self.assembly("wgmma.fence.sync.aligned;")
         for register, value in zip(registers, new, strict=False):
             self.store(*register, value, register[0].dtype)
+        return new[0]
+
+    def schedule_fence(self, addresses: Sequence[Expr]) -> Value:
+        registers = [(address.value, address.args[0]) for address in addresses]
+        old = [self.load(*register, "float32") for register in registers]
+        new = self.assembly(_NEW_BLOCK, tied=old)
+        for register, value in zip(registers, new, strict=False):
+            self.store(*register, value, "float32")
         return new[0]
 
     def _product(self, given: dict[str, Expr], old: list[Value], count: int) -> list[Value]:

@@ -41,6 +41,12 @@ COPY_IN_ORDER = "copy_in_order"
 COPY_COMMIT = "copy_commit"  # () closes a group of asynchronous copies
 COPY_WAIT = "copy_wait"  # (n) waits until at most n groups are unfinished
 
+# (tensor map's number, shared address, global address, mbarrier, stride, rows, width) A whole wave
+# asks TMA for a box, and holds up the mbarrier's phase until it has landed. Sizes are in bytes.
+COPY_BOX = "copy_box"
+BOX_STRIDE_LIMIT = 1 << 40
+HAS_TENSOR_MAPS = "has_tensor_maps"  # () false where the launcher cannot pass any, as TVM's
+
 # mbarriers in shared memory, at which waves arrive and wait without meeting, phase by phase.
 MBARRIER_INIT = "mbarrier_init"  # (address, arrivals that complete a phase) by one thread
 MBARRIER_INVAL = "mbarrier_inval"  # (address) by one thread
@@ -48,11 +54,25 @@ MBARRIER_ARRIVE_COPIES = "mbarrier_arrive_copies"  # (address) once this thread'
 MBARRIER_ARRIVE = "mbarrier_arrive"  # (address) arrives now; by one lane, for its wave's reads
 MBARRIER_WAIT = "mbarrier_wait"  # (address, parity) waits for the end of a phase of that parity
 
+# Barriers by number, at which only some waves meet. The last argument says what one orders among
+# them: 0 nothing, 1 shared memory, 2 global memory too.
+NAMED_BARRIER = "named_barrier"  # (number, threads, 0 to 2) waits until so many have arrived
+NAMED_ARRIVE = "named_arrive"  # (number, threads) counts towards one, without waiting
+SET_REGISTERS = "set_registers"  # (count, count at launch) for each thread of this warpgroup
+# (n) On AMD: a barrier that each wave reaches with at most its latest n COPY_IN_ORDER in flight.
+# The waves need not be at the same one in the program.
+COUNTED_BARRIER = "counted_barrier"
+# Only in plans: groups of waves take turns. On AMD, the barrier that passes a turn also waits.
+TURN_WAIT, TURN_PASS = "turn_wait", "turn_pass"
+
 # Products that four waves run together in the background, reading shared memory themselves.
 WGMMA_FENCE = "wgmma_fence"  # (accumulator addresses...) hands registers over to products
 WGMMA = "wgmma"  # see WGMMA_ARGUMENTS
 WGMMA_COMMIT = "wgmma_commit"  # () closes a batch of products
 WGMMA_WAIT = "wgmma_wait"  # (n, accumulator addresses...) at most n batches stay unfinished
+# (float32 register addresses...) A hint: these are computed before this point, and no later wait
+# moves ahead of it.
+SCHEDULE_FENCE = "schedule_fence"
 ASYNC_PROXY_FENCE = "async_proxy_fence"  # () makes this thread's shared writes visible to products
 
 # The arguments of WGMMA, before one address for each accumulator register. `a` is a vector

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 
 from memhammer.ir import dtypes
 from memhammer.ir.expr import Buffer, Expr
-from memhammer.ir.stmt import Alloc, Body, For, Function, statements
+from memhammer.ir.stmt import Alloc, Body, Effect, For, Function, statements
 
 ARCH = "memhammer.arch"
 SIGNATURE = "memhammer.signature"
+COHORTS = "memhammer.cohorts"
 
 
 def symbols_of(function: Function) -> list[Expr]:
@@ -26,6 +27,7 @@ class Frame:
     block: tuple[int, int, int]
     body: Body  # of one thread
     shared: tuple[Buffer, ...]
+    cohorts: tuple[int, ...] = ()  # the sizes of the groups of waves that wait for each other
 
     @staticmethod
     def of(function: Function) -> Frame:
@@ -38,7 +40,14 @@ class Frame:
             )
         x, y, z = (extents.get(f"threadIdx.{axis}", 1) for axis in "xyz")
         buffers = (stmt.buffer for stmt in statements(body) if isinstance(stmt, Alloc))
-        return Frame(indices, (x, y, z), body, tuple(b for b in buffers if b.scope == "shared"))
+        shared = tuple(buffer for buffer in buffers if buffer.scope == "shared")
+        cohorts = tuple(map(int, str(function.attrs.get(COHORTS, "")).split()))
+        return Frame(indices, (x, y, z), body, shared, cohorts)
+
+    def calls(self, name: str) -> list[Expr]:
+        """Where an intrinsic is called for its effect."""
+        effects = (stmt.value for stmt in statements(self.body) if isinstance(stmt, Effect))
+        return [call for call in effects if call.value == name]
 
     @property
     def threads(self) -> int:

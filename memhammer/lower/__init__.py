@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 from memhammer.arch import Arch
@@ -11,11 +12,12 @@ from memhammer.errors import CompileError
 from memhammer.frontend import Kernel
 from memhammer.ir import dtypes, intrinsics, ops, probes
 from memhammer.ir.expr import Buffer, Expr, const, var
-from memhammer.ir.lowered import ARCH, SIGNATURE, symbols_of
+from memhammer.ir.lowered import ARCH, COHORTS, SIGNATURE, symbols_of
 from memhammer.ir.stmt import Alloc, Body, Effect, For, Function, Let
 from memhammer.lower.context import Context
 from memhammer.lower.fusion import fuse_multiply_adds
 from memhammer.lower.naming import name_common_values, without_unused
+from memhammer.lower.roles import cohorts, launched_waves
 from memhammer.lower.rounding import round_exponentials_up
 from memhammer.lower.steps import write_body
 from memhammer.plan import Plan
@@ -37,13 +39,21 @@ def lower_plan(plan: Plan) -> Function:
     context = Context(plan)
     write_body(context, plan.body)
     tiles = [*(context.flat[tile] for tile in plan.shared), *context.holders.values()]
-    indices, lets = _thread_indices(plan)
+    indices, lets = _thread_indices(plan, context.wave)
     body = (*map(Alloc, tiles), *lets, *context.emitter.body)
-    return as_kernel(plan.kernel, plan.arch, indices, body, context)
+    maps = [[formula(stride), *box] for stride, *box in context.tensor_maps]
+    function = as_kernel(plan.kernel, plan.arch, indices, body, context, maps)
+    apart = {COHORTS: " ".join(map(str, sizes))} if (sizes := cohorts(plan)) else {}
+    return dataclasses.replace(function, attrs={**function.attrs, **apart})
 
 
 def as_kernel(
-    kernel: Kernel, arch: Arch, indices: Mapping[str, Expr], body: Body, arguments: Arguments
+    kernel: Kernel,
+    arch: Arch,
+    indices: Mapping[str, Expr],
+    body: Body,
+    arguments: Arguments,
+    tensor_maps: Sequence[Any] = (),
 ) -> Function:
     """Put one thread's statements in their grid.
 
@@ -59,7 +69,7 @@ def as_kernel(
     for thread, (index, extent) in reversed(list(kernel.grid.items())):
         body = (For(index, extent, thread, body=body),)
     params = [arguments.flat[p] if isinstance(p, Buffer) else p for p in source.params]
-    signature = _signature(kernel, arguments, early)
+    signature = _signature(kernel, arguments, early) | {"tensor_maps": tensor_maps}
     attrs = {ARCH: arch.name, SIGNATURE: json.dumps(signature), **probe_attrs}
     name = source.name + "_kernel" * (source.name in _RESERVED)
     return Function(name, (*params, *symbols_of(source)), body, source.assumptions, attrs)
@@ -72,14 +82,16 @@ def _launches_early(source: Function, arch: Arch) -> bool:
     return arch.early_launch and bool(wanted)
 
 
-def _thread_indices(plan: Plan) -> tuple[dict[str, Expr], list[Let]]:
+def _thread_indices(plan: Plan, wave: Expr) -> tuple[dict[str, Expr], list[Let]]:
     """A wave's index is the same in all its lanes, and the hardware gains from knowing that."""
     indices, lets = dict(plan.threads.indices), []
+    if plan.roles:
+        indices = {"threadIdx.x": plan.threads.lane, "threadIdx.y": wave}
     for thread, index in list(indices.items())[1:] if not plan.threads.per_thread else ():
         indices[thread] = var(f"thread_{thread[-1]}", "int32", 0, index.hi)
         uniform = ops.call(intrinsics.UNIFORM, "int32", indices[thread])
         lets.append(Let(index, ops.binary("bitand", uniform, (1 << index.hi.bit_length()) - 1)))
-    return indices, lets
+    return indices, lets + (launched_waves(plan, wave) if plan.roles else [])
 
 
 def formula(expr: Expr) -> Any:

@@ -14,6 +14,7 @@ from memhammer.lower.emitter import Emitter
 from memhammer.lower.registers import Registers
 from memhammer.plan import Plan
 from memhammer.plan.effects import effects
+from memhammer.plan.steps import Product
 from memhammer.plan.vectors import global_offset
 
 
@@ -42,6 +43,20 @@ class Context:
         self.alignment: dict[Buffer, int] = {}  # that the widest access to each argument needs
         self.holders: dict[Hashable, Buffer] = {}
         self.aside: dict[tuple[Expr, bool], Buffer] = {}  # holders that a "peek" fills
+        self.positions: dict[Expr, Expr] = {}  # of the loops whose iterations overlap
+        self.tensor_maps: dict[tuple[Expr, int, int], int] = {}  # by stride, rows and width
+        self.only_consumers = False  # whether the producers are elsewhere
+        self.wave = plan.threads.unit  # among all that are launched
+        if plan.roles:
+            waves = (plan.threads.count + plan.roles.producers.count) // plan.arch.wave
+            self.wave = var("wave", "int32", 0, waves - 1)
+            self.emitter.paired |= {
+                self.registers[tile.value].buffer
+                for step in statements(plan.body)
+                if isinstance(step, Product)
+                for tile in step.nest.tiles()
+                if dtypes.size(tile.dtype) == 2 and self.registers[tile.value].buffer.count % 2 == 0
+            }
 
     def holder(self, key: Hashable, source: Buffer, count: int) -> Buffer:
         """Registers for what is fetched ahead."""

@@ -17,6 +17,8 @@ class Emitter:
         self.body: list[Stmt] = []
         self._known: dict[Expr, Expr | None] = {}  # by the load that gives it; None: never set
         self._unsaved: dict[Expr, Expr] = {}
+        # 16-bit registers that cross branches in pairs, or LLVM would give each a whole one.
+        self.paired: set[Buffer] = set()
 
     def emit(self, stmt: Stmt) -> None:
         self.body.append(stmt)
@@ -36,7 +38,13 @@ class Emitter:
 
     def read(self, load: Expr, name: str = "v") -> Expr:
         """The value of a register, or of memory that never changes."""
-        if load not in self._known:
+        if load not in self._known and load.op == "load" and load.value in self.paired:
+            first = load.args[0].value & ~1
+            pair = self.bind(ops.load(load.value, [const(first)], 2), name)
+            for half in range(2):
+                register = ops.load(load.value, [const(first + half)])
+                self._known.setdefault(register, ops.extract(pair, half))
+        elif load not in self._known:
             self._known[load] = self.bind(load, name)
         return self._known[load] or const(0, load.dtype)
 
@@ -54,7 +62,13 @@ class Emitter:
 
     def save(self, buffers: Container[Buffer] | None = None) -> None:
         for register in [r for r in self._unsaved if buffers is None or r.value in buffers]:
-            self.emit(Store(register.value, register.args, self._unsaved.pop(register)))
+            if register.value not in self.paired:
+                self.emit(Store(register.value, register.args, self._unsaved.pop(register)))
+            elif register in self._unsaved:
+                first = register.args[0].value & ~1
+                pair = [ops.load(register.value, [const(first + half)]) for half in range(2)]
+                self.emit(Store(register.value, pair[0].args, ops.pack([*map(self.read, pair)])))
+                self._unsaved = {k: v for k, v in self._unsaved.items() if k not in pair}
 
     def forget(self, buffers: Container[Buffer]) -> None:
         self._known = {

@@ -52,7 +52,11 @@ class Evaluator:
     ) -> None:
         self.context, self.site, self.work = context, site, work
         self.variant, self.reads = variant, variant.reads
-        self.bindings, self.held, self.lookups = bindings or {}, held, lookups
+        self.bindings, self.held, self.lookups = (
+            context.positions | dict(bindings or {}),
+            held,
+            lookups,
+        )
         self._values: dict[Hashable, Expr] = {}
         self._vectors: dict[Hashable, Expr] = {}
         self._axes = functools.cache(self._axes_of)

@@ -208,7 +208,9 @@ class Multiplier:
             if tile.layout.strides[d][-1] == 1 and n > 1
         )
         width = tile.layout.sizes[inner][-1]
-        address = ops.address(self.context.flat[element.value], offset + slot_offset(tile, {}))
+        address = ops.address(
+            self.context.flat[element.value], offset + slot_offset(tile, self.evaluator.bindings)
+        )
         return address, width * size, tile.layout.strides[inner][0] * size, element.args[inner]
 
     def _shared_a(self, corner: Point) -> tuple[Expr, int, int]:

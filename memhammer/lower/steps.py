@@ -8,12 +8,11 @@ from collections.abc import Callable, Mapping, Sequence
 
 from memhammer.frontend import Phase
 from memhammer.ir import intrinsics, ops
-from memhammer.ir.expr import Buffer, Expr, const
+from memhammer.ir.expr import Buffer, Expr, const, var_like
 from memhammer.ir.rewrite import substitute
 from memhammer.ir.stmt import (
     Alloc,
     Body,
-    Effect,
     For,
     If,
     Jump,
@@ -22,8 +21,9 @@ from memhammer.ir.stmt import (
     Store,
     While,
     statements,
+    substituted,
 )
-from memhammer.lower import stores
+from memhammer.lower import boxes, roles, stores
 from memhammer.lower.context import Context
 from memhammer.lower.direct import copy_in_lane_order
 from memhammer.lower.evaluate import Evaluator, moves_with, scalar
@@ -31,7 +31,17 @@ from memhammer.lower.matrix import multiply
 from memhammer.lower.reductions import reduce
 from memhammer.plan.direct import direct_copy
 from memhammer.plan.effects import effects
-from memhammer.plan.steps import Ahead, Mbarrier, Product, Sync, Variant, Work
+from memhammer.plan.steps import (
+    Ahead,
+    Mbarrier,
+    Position,
+    Product,
+    Role,
+    RunningCount,
+    Sync,
+    Variant,
+    Work,
+)
 
 Chosen = Sequence[tuple[Work, Variant]]
 
@@ -64,19 +74,36 @@ def _write(context: Context, stmt: Stmt) -> None:
             _by_variant(context, [stmt], {}, lambda chosen: _write_work(context, *chosen[0]))
         case Ahead("take"):
             _take_lookups(context, stmt)
+        case Ahead() if stmt.boxes:
+            _write_boxes(context, stmt)
         case Ahead():
             bindings = {stmt.index: stmt.position}
             _by_variant(
                 context, stmt.works, bindings, functools.partial(_write_ahead, context, stmt)
             )
+        case Sync(intrinsics.BARRIER | intrinsics.TURN_PASS, int(in_flight)):
+            emitter.effect(intrinsics.COUNTED_BARRIER, in_flight)
+        case Sync(intrinsics.TURN_WAIT | intrinsics.TURN_PASS):
+            roles.write_turn(context, stmt.name)
+        case Sync(intrinsics.BARRIER | intrinsics.GLOBAL_BARRIER) if context.only_consumers:
+            roles.write_consumers_barrier(context, stmt.name)
         case Sync(name, pending, buffers):
             done = [context.registers[b] for b in buffers if b.in_registers]
+            if name == intrinsics.SCHEDULE_FENCE:
+                emitter.save({tile.buffer for tile in done})
+                emitter.forget({tile.buffer for tile in done})
             addresses = [
                 ops.address(tile.buffer, r.args[0]) for tile in done for r in tile.slots.values()
             ]
             emitter.effect(name, *([] if pending is None else [pending]), *addresses)
         case Mbarrier():
-            _write_mbarrier(context, stmt)
+            roles.write_mbarrier(context, stmt)
+        case Role():
+            _write_role(context, stmt)
+        case RunningCount():
+            roles.write_count(context, stmt)
+        case Position(index, position):
+            context.positions[index] = scalar(context, position, stmt.site, {index: index})
         case Jump():
             emitter.save()
             emitter.emit(stmt)
@@ -101,26 +128,22 @@ def _write_control(context: Context, stmt: For | While | If) -> None:
     )
 
 
-def _write_mbarrier(context: Context, step: Mbarrier) -> None:
-    emitter, threads, mbarriers = context.emitter, context.threads, context.flat[step.mbarriers]
+def _write_role(context: Context, role: Role) -> None:
+    """ptxas moves registers between the roles only if they are the two sides of one branch."""
+    emitter = context.emitter
 
-    def only_if(condition: Expr, *calls: tuple[Expr | int, ...]) -> None:
-        body = tuple(Effect(ops.call(step.name, "void", *args)) for args in calls)
-        emitter.emit(If(condition, body=body))
+    def write() -> None:
+        roles.start_role(context, role)
+        write_body(context, role.body)
 
-    if step.slot is None:
-        every = [ops.address(mbarriers, const(slot)) for slot in range(mbarriers.count)]
-        half, waves = mbarriers.count // 2, threads.count // context.plan.arch.wave
-        counts = [threads.count] * half + [waves] * half
-        opens = step.name == intrinsics.MBARRIER_INIT
-        first = ops.all_of(ops.eq(index, 0) for index in threads.indices.values())
-        only_if(first, *(zip(every, counts, strict=True) if opens else zip(every)))
-    elif step.name == intrinsics.MBARRIER_ARRIVE:
-        emitter.effect(intrinsics.WAVE_SYNC)
-        only_if(ops.eq(threads.lane, 0), (ops.address(mbarriers, step.slot),))
+    (body,) = emitter.branches(write)
+    if role.produces:
+        consumers = context.plan.threads.count // context.plan.arch.wave
+        emitter.emit(If(ops.le(const(consumers), context.wave), body=body))
     else:
-        parity = [step.parity] if step.parity and step.name == intrinsics.MBARRIER_WAIT else []
-        emitter.effect(step.name, ops.address(mbarriers, step.slot), *parity)
+        branch = emitter.body.pop()
+        assert isinstance(branch, If)
+        emitter.emit(dataclasses.replace(branch, otherwise=body))
 
 
 def _write_rescaling(context: Context, work: Work, factor: Expr, write: Callable[[], None]) -> None:
@@ -199,6 +222,27 @@ def _write_ahead(context: Context, step: Ahead, chosen: Chosen) -> None:
             )
         else:
             stores.store_memory(context, work, variant, evaluator)
+
+
+def _write_boxes(context: Context, step: Ahead) -> None:
+    """TMA copies the tiles that are wholly inside, and the lanes copy those at an edge."""
+    emitter, bindings = context.emitter, {step.index: step.position}
+    for work in step.works:
+        if work not in step.boxes:
+            _write(context, dataclasses.replace(step, works=(work,), boxes={}))
+            continue
+        inside = scalar(context, work.variants[0].condition, work.site, bindings)
+        by_boxes, by_lanes = emitter.branches(
+            functools.partial(boxes.copy_boxes, context, step, work),
+            functools.partial(_write_ahead, context, step, [(work, work.variants[-1])]),
+        )
+        # Hoisted out of the loop, this rare path's addresses would fill the producers' registers.
+        lane = context.threads.lane
+        afresh = var_like("lane", lane)
+        own = ops.call(intrinsics.SHUFFLE, "int32", lane, lane) % lane.extent
+        by_lanes = (Let(afresh, own), *substituted(by_lanes, {lane: afresh}))
+        usable = ops.all_of([boxes.can_copy(step.boxes[work]), inside])
+        emitter.emit(If(usable, by_lanes, body=by_boxes))
 
 
 def _write_lookups(context: Context, step: Ahead, chosen: Chosen) -> None:

@@ -37,6 +37,7 @@ from memhammer.ir.stmt import (
     statements,
     substituted,
 )
+from memhammer.plan import halves
 from memhammer.plan.pipeline import _reads_ahead as reads_ahead
 from memhammer.plan.products import find_factors
 from memhammer.plan.threads import Threads
@@ -53,7 +54,8 @@ def with_products_ahead(body: Body, arch: Arch, threads: Threads) -> Body:
 
     def change(stmt: Stmt) -> Iterator[Stmt]:
         parts = _parts(stmt, uses) if isinstance(stmt, For) else None
-        if isinstance(stmt, For) and parts and _fits(parts, arch, threads):
+        own = isinstance(stmt, For) and not halves.take_over(stmt, arch, threads)
+        if isinstance(stmt, For) and own and parts and _fits(parts, arch, threads):
             yield from _shifted(stmt, parts)
         else:
             yield stmt

@@ -9,8 +9,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator
 
-from memhammer.arch import Arch
-from memhammer.frontend import Nest
+from memhammer.frontend import Nest, Team
 from memhammer.ir import ops
 from memhammer.ir.expr import Buffer, Expr, const, var
 from memhammer.ir.stmt import (
@@ -21,6 +20,7 @@ from memhammer.ir.stmt import (
     If,
     Let,
     Stmt,
+    While,
     buffers_read,
     buffers_written,
     leaves,
@@ -29,12 +29,13 @@ from memhammer.ir.stmt import (
     substituted,
     with_bodies,
 )
-from memhammer.plan import lookups, rings, wgmma
+from memhammer.plan import halves, lookups, rings, wgmma
 from memhammer.plan.direct import direct_copy
 from memhammer.plan.effects import effects
+from memhammer.plan.roles import Producers
 from memhammer.plan.steps import Ahead, Work
 from memhammer.plan.streams import ahead, data_loads
-from memhammer.plan.threads import Threads
+from memhammer.plan.works import Dealer
 
 
 def expose_copies(stmt: Stmt) -> list[Stmt]:
@@ -73,8 +74,9 @@ def _reads_ahead(nest: Nest, loop: For) -> bool:
 
 
 class Pipelines:
-    def __init__(self, arch: Arch, threads: Threads) -> None:
-        self.arch, self.threads = arch, threads
+    def __init__(self, dealer: Dealer, with_roles: bool) -> None:
+        self.dealer, self.arch, self.threads = dealer, dealer.arch, dealer.threads
+        self.producers = Producers(self.threads) if with_roles else None
         self.direct: set[Buffer] = set()  # tiles that the chip fills by itself
         self.rings: dict[Buffer, tuple[int, Expr]] = {}  # slots, and the index that picks one
         self.notes: list[str] = []
@@ -84,7 +86,13 @@ class Pipelines:
         for stmt in statements(body):
             for buffer in {buffer for buffer, _ in effects(stmt)}:
                 self.uses[buffer] = self.uses.get(buffer, 0) + 1
-        return rewrite(self._block(body), _local_stage)
+        self.written = {buffer for buffer, writes in effects(*statements(body)) if writes}
+        outer = (s for s in statements(body) if isinstance(s, For | While))
+        self.repeated = {s.var for o in outer for s in statements(o.body) if isinstance(s, For)}
+        body = rewrite(self._block(body), _local_stage)
+        if self.producers and not self.producers.channels:
+            self.producers = None
+        return self.producers.with_setup(body) if self.producers else body
 
     def _block(self, body: Body) -> list[Stmt]:
         done: list[Stmt] = []
@@ -112,6 +120,12 @@ class Pipelines:
         direct = [work for work in ringed if self._is_direct(work)]
         staged = [work for work in copies if work not in direct]
         ring = rings.Ring([], list(loop.body), [])
+        if not staged and (handed := self._by_producers(loop, direct, earlier)):
+            yield from handed
+            return
+        if ringed == copies and (alternating := self._by_halves(loop, copies, direct)):
+            yield from alternating
+            return
         if direct:
             ring = self._ring(loop, direct, earlier)
         elif loop.stages > 2 and ringed == copies:
@@ -142,13 +156,52 @@ class Pipelines:
         whole = nest.guard is ops.TRUE and loop.var not in nest.target.vars
         return users[0] is work and alone and len(users) == self.uses[tile] and (fresh or whole)
 
-    def _ring(self, loop: For, works: list[Work], earlier: list[Stmt]) -> rings.Ring:
-        self.rings |= {work.nest.buffer: (loop.stages, loop.var) for work in works}
-        once = [
+    def _by_producers(self, loop: For, works: list[Work], earlier: list[Stmt]) -> list[Stmt]:
+        """The loop with its copies left to the producers, or nothing if they can't make them."""
+        if not self.producers or not rings.first_wgmma(list(loop.body)):
+            return []
+        dealer = dataclasses.replace(self.dealer, threads=self.producers.threads)
+        dealt = {
+            work: dealer.work(work.nest, work in works, True)
+            for work in (*works, *self._joining(loop, earlier))
+            if work.nest.team is Team.WORKGROUP
+        }
+        dealt = {old: new for old, new in dealt.items() if self.always_direct(new)}
+        if not all(work in dealt for work in works):
+            return []
+        once = [new for old, new in dealt.items() if old not in works]
+        earlier[:] = [stmt for stmt in earlier if stmt not in dealt]
+        loop = dataclasses.replace(loop, body=tuple(dealt.get(s, s) for s in loop.body))
+        copies = [dealt[work] for work in works]
+        ring, position = self.producers.ring(loop, copies, once, loop.var in self.repeated)
+        self.rings |= {work.nest.buffer: (loop.stages, position) for work in works}
+        self.direct |= {work.nest.buffer for work in dealt}
+        return [
+            *ring.before,
+            dataclasses.replace(loop, body=tuple(ring.body), stages=1),
+        ]
+
+    def _by_halves(self, loop: For, works: list[Work], direct: list[Work]) -> list[Stmt]:
+        """The loop for two halves that alternate, or nothing if it does not suit them."""
+        slots = loop.stages if direct else loop.stages - 1  # else one stage waits in registers
+        alike = not direct or all(map(self.always_direct, works))
+        suits = alike and halves.suit(self.arch, self.threads)
+        if not (parts := suits and halves.phases(loop, works, slots, self.written)):
+            return []
+        self.rings |= {work.nest.buffer: (slots, loop.var) for work in works}
+        self.direct |= {work.nest.buffer for work in direct}
+        return [*halves.alternating(loop, works, parts, slots, bool(direct), self.threads)]
+
+    def _joining(self, loop: For, earlier: list[Stmt]) -> list[Work]:
+        return [
             s
             for i, s in enumerate(earlier)
             if type(s) is Work and self._can_join(s, earlier[i + 1 :], loop)
         ]
+
+    def _ring(self, loop: For, works: list[Work], earlier: list[Stmt]) -> rings.Ring:
+        self.rings |= {work.nest.buffer: (loop.stages, loop.var) for work in works}
+        once = self._joining(loop, earlier)
         self.direct |= {work.nest.buffer for work in works + once}
         earlier[:] = [stmt for stmt in earlier if stmt not in once]
         # mbarriers cost more than a barrier, and pay only where warpgroups can drift apart.
@@ -156,8 +209,13 @@ class Pipelines:
             list(loop.body)
         )
         if loop.stages > 2 and drifts and all(map(self.always_direct, works)):
-            return rings.by_mbarriers(loop, works, once)
-        return rings.in_step(loop, works, once)
+            return rings.by_mbarriers(loop, works, once, self.threads)
+        return rings.in_step(
+            loop,
+            works,
+            once,
+            self.arch.copies_in_lane_order and all(map(self.always_direct, works)),
+        )
 
     def always_direct(self, work: Work) -> bool:
         return (

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from memhammer.ir import intrinsics, ops
 from memhammer.ir.expr import Buffer, Expr, const
 from memhammer.ir.stmt import Alloc, For, If, Stmt
-from memhammer.plan.steps import Mbarrier, Product, Sync, Work
+from memhammer.plan.steps import Mbarrier, Product, Sync, Variant, Work
 from memhammer.plan.streams import ahead, data_loads
+from memhammer.plan.threads import Threads
 
 
 @dataclass(frozen=True)
@@ -29,8 +30,33 @@ def _with_first_slot(loop: For, once: list[Work], ordered: bool) -> list[Stmt]:
     return ahead("issue", once, loop, const(0, loop.var.dtype), ordered) if once else []
 
 
-def in_step(loop: For, works: list[Work], once: list[Work]) -> Ring:
-    """All waves meet once an iteration: then one slot has arrived, and another is free."""
+def copy_instructions(works: list[Work]) -> int:
+    """How many direct copies every wave is sure to issue for one iteration."""
+
+    def sure(variant: Variant) -> int:
+        write = variant.write
+        assert write
+        batches = sum(batch.guard is ops.TRUE for batch in write.map.batches)
+        return batches * len([*write.map.points(write.steps)]) * (write.guard is ops.TRUE)
+
+    return sum(min(map(sure, work.variants)) for work in works)
+
+
+def counted_barrier(name: str, loop: For, last_issued: Expr, in_flight: int) -> list[Stmt]:
+    """AMD's barrier for a ring, which leaves the latest `in_flight` copy instructions running.
+
+    Near the loop's end there is no iteration `last_issued`, and so fewer copies to count on.
+    """
+    ends, drain = ops.le(loop.extent, last_issued), Sync(intrinsics.COPY_WAIT, 0)
+    drained = [If(ends, body=(drain,), site=loop.site)] * (in_flight > 0 and ends is not ops.FALSE)
+    return [*drained, Sync(name, in_flight)]
+
+
+def in_step(loop: For, works: list[Work], once: list[Work], counted: bool) -> Ring:
+    """All waves meet once an iteration: then one slot has arrived, and another is free.
+
+    A wait names groups of copies, or if `counted` their instructions.
+    """
     lead, commit = loop.stages - 1, Sync(intrinsics.COPY_COMMIT)
     before = ahead("lookup", works, loop, const(0, loop.var.dtype))
     before += _with_first_slot(loop, once, ordered=False)
@@ -43,7 +69,10 @@ def in_step(loop: For, works: list[Work], once: list[Work]) -> Ring:
     rest = [stmt for stmt in loop.body if stmt not in works]
     split = first_wgmma(rest)  # while that runs, the waves are free to issue copies
     tiles = tuple(work.nest.buffer for work in works + once)
-    arrive = [Sync(intrinsics.COPY_WAIT, lead - 1, tiles), Sync(intrinsics.BARRIER)]
+    arrive: list[Stmt] = [Sync(intrinsics.COPY_WAIT, lead - 1, tiles), Sync(intrinsics.BARRIER)]
+    if counted and lead > 1:
+        in_flight = (lead - 1) * copy_instructions(works)
+        arrive = counted_barrier(intrinsics.BARRIER, loop, loop.var + lead - 1, in_flight)
     return Ring(before, [*arrive, *rest[:split], *refill, *rest[split:]], [])
 
 
@@ -64,7 +93,7 @@ def through_registers(loop: For, works: list[Work]) -> Ring:
     return Ring(before, [Sync(intrinsics.BARRIER), *rest[:split], *refill, *rest[split:]], [])
 
 
-def by_mbarriers(loop: For, works: list[Work], once: list[Work]) -> Ring:
+def by_mbarriers(loop: For, works: list[Work], once: list[Work], threads: Threads) -> Ring:
     """Each slot has a "full" and a "free" mbarrier, and there is no barrier.
 
     Warpgroups can then drift apart, so that one's softmax runs under another's products.
@@ -90,7 +119,15 @@ def by_mbarriers(loop: For, works: list[Work], once: list[Work]) -> Ring:
 
     zero, tiles = const(0, index.dtype), tuple(work.nest.buffer for work in works + once)
     before: list[Stmt] = [Alloc(mbarriers, site=site), *ahead("lookup", works, loop, zero)]
-    before += [Mbarrier(intrinsics.MBARRIER_INIT, mbarriers, tiles=tiles), Sync(intrinsics.BARRIER)]
+    before += [
+        Mbarrier(
+            intrinsics.MBARRIER_INIT,
+            mbarriers,
+            tiles=tiles,
+            arrivals=(threads.count, threads.count // threads.lane.extent),
+        ),
+        Sync(intrinsics.BARRIER),
+    ]
     before += _with_first_slot(loop, once, ordered=True)
     for step in range(slots - 1):
         before += fill(zero + step)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from memhammer.arch import Arch, CollectiveLoad, MatrixInstruction
 from memhammer.errors import CompileWarning
 from memhammer.frontend import Kernel, Nest
 from memhammer.ir import dtypes, ops
 from memhammer.ir.expr import Buffer, Expr, const
-from memhammer.ir.stmt import Body, Stmt
+from memhammer.ir.stmt import Body, Control, Stmt
 from memhammer.layout import LaneLayout, Layout, Swizzle
 from memhammer.plan.threads import Batch, ThreadMap, Threads
 
@@ -107,6 +107,19 @@ class Product(Work):
 
 
 @dataclass(frozen=True, eq=False)
+class Box:
+    """What TMA copies at once: `rows` as `down` counts them, by `columns` as `along` does."""
+
+    place: tuple[Expr, ...]  # an element of the tile, by those two variables
+    source: Expr  # the offset that it comes from
+    down: Expr
+    along: Expr
+    rows: int
+    columns: int
+    stride: Expr  # bytes from one row to the next
+
+
+@dataclass(frozen=True, eq=False)
 class Ahead(Stmt):
     """A part of some copies, done early for the iteration where `index` will be `position`."""
 
@@ -118,6 +131,8 @@ class Ahead(Stmt):
     position: Expr
     lookups: frozenset[Expr] = frozenset()  # table reads that a "lookup" step holds
     ordered: bool = False  # the pipeline's own barrier protects it
+    full: Mbarrier | None = None  # the arrival that follows a producer's "issue"
+    boxes: Mapping[Work, Box] = field(default_factory=dict)  # for tiles that are wholly inside
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,6 +153,48 @@ class Mbarrier(Stmt):
     slot: Expr | None = None
     parity: Expr | None = None  # of the phase that a wait is for
     tiles: tuple[Buffer, ...] = ()  # what the mbarriers protect from now on
+    arrivals: tuple[int, ...] = ()  # that complete a phase of a "full" and of a "free" one
+    guarded: tuple[Buffer, ...] = ()  # what this wait or arrival hands over
+    only_if: Expr = ops.TRUE  # for a release
+
+    def exprs(self) -> tuple[Expr, ...]:
+        return tuple(expr for expr in (self.slot, self.parity, self.only_if) if expr)
+
+
+@dataclass(frozen=True, eq=False)
+class Role(Control):
+    """What only the producers do, or only the consumers."""
+
+    produces: bool
+
+
+@dataclass(frozen=True, eq=False)
+class RunningCount(Stmt):
+    """`var` is the sum of `step` over the earlier runs of this statement, modulo its extent."""
+
+    var: Expr
+    step: Expr
+
+    def exprs(self) -> tuple[Expr, ...]:
+        return (self.step,)
+
+
+@dataclass(frozen=True, eq=False)
+class Position(Stmt):
+    """The steps after this one belong to the iteration in which `index` is `position`."""
+
+    index: Expr
+    position: Expr
+
+
+@dataclass(frozen=True)
+class Roles:
+    """Waves that a kernel has beside the program's own, and each thread's registers."""
+
+    producers: Threads
+    launch_registers: int
+    producer_registers: int
+    consumer_registers: int
 
 
 @dataclass(frozen=True)
@@ -168,3 +225,16 @@ class Plan:
     lds_bytes: int
     notes: tuple[str, ...]  # conversions and other costs that the author may want to know of
     warnings: tuple[CompileWarning, ...]
+    roles: Roles | None = None
+
+    def threads_of(self, dealt: ThreadMap) -> Threads:
+        """The producers, if the map deals its points to them, or else the program's own threads."""
+        used = {
+            name
+            for batch in dealt.batches
+            for e in (batch.guard, *batch.start.values())
+            for name in e.vars
+        }
+        if self.roles and not used.isdisjoint(self.roles.producers.units):
+            return self.roles.producers
+        return self.threads

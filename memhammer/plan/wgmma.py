@@ -12,7 +12,7 @@ from memhammer.ir.expr import Buffer, Expr, var
 from memhammer.ir.rewrite import substitute
 from memhammer.ir.stmt import Alloc, Body, For, If, Stmt, buffers_read, with_bodies
 from memhammer.plan import products
-from memhammer.plan.steps import Ahead, Mbarrier, Product, Sync, Tiling, Work
+from memhammer.plan.steps import Ahead, Mbarrier, Position, Product, Sync, Tiling, Work
 from memhammer.plan.threads import Threads
 from memhammer.plan.vectors import InnerDims
 
@@ -21,6 +21,10 @@ CORE_ROWS = 8
 MOST_COLUMNS = 256
 _REGISTER_FILE, _MOST_REGISTERS = 1 << 16, 255  # for a workgroup, and for a thread
 _OTHER_REGISTERS = 30  # addresses, page ids and row statistics
+_INDEPENDENT = (  # of a running product
+    *(intrinsics.COPY_COMMIT, intrinsics.ASYNC_PROXY_FENCE),
+    *(intrinsics.TURN_WAIT, intrinsics.TURN_PASS),
+)
 
 
 def panel_width(tile: Buffer, inner: int) -> int:
@@ -90,12 +94,18 @@ def operands(nest: Nest, tiling: Tiling, threads: Threads, inner: InnerDims) -> 
     return True, bool(first and is_readable(first, m, k, inner, depth))
 
 
+@dataclasses.dataclass
+class _Running:
+    product: Product
+    releases: list[Stmt]  # of the slots that it reads
+
+
 def place_waits(body: Body, runs_on: bool) -> Body:
     """Wait for products as late as possible: before their registers or tiles are next touched.
 
     With `runs_on`, a loop's last product may still run when the next iteration starts.
     """
-    running: list[Product] = []
+    running: list[_Running] = []
     return (*_with_waits(body, running, runs_on), *_finish(running, len(running)))
 
 
@@ -106,26 +116,39 @@ def all_fit_at_once(steps: Iterable[Product], threads: Threads) -> bool:
     return held + _OTHER_REGISTERS <= min(_REGISTER_FILE // threads.count, _MOST_REGISTERS)
 
 
-def _finish(running: list[Product], count: int) -> list[Stmt]:
-    done = tuple(dict.fromkeys(product.nest.buffer for product in running[:count]))
+def _finish(running: list[_Running], count: int) -> list[Stmt]:
+    done = tuple(dict.fromkeys(run.product.nest.buffer for run in running[:count]))
+    releases = [release for run in running[:count] for release in run.releases]
     del running[:count]
-    busy = {product.nest.buffer for product in running}
+    busy = {run.product.nest.buffer for run in running}
     idle = tuple(buffer for buffer in done if buffer not in busy)
-    return [Sync(intrinsics.WGMMA_WAIT, len(running), idle)] if done else []
+    return [Sync(intrinsics.WGMMA_WAIT, len(running), idle), *releases] if done else []
 
 
-def _with_waits(body: Body, running: list[Product], runs_on: bool) -> Iterator[Stmt]:
+def _with_waits(body: Body, running: list[_Running], runs_on: bool) -> Iterator[Stmt]:
     """`running` comes in as what the last iteration left, and goes out as what this one leaves."""
-    issued = 0
+    issued, computed = 0, list[Buffer]()
     for stmt in body:
-        needed = [i + 1 for i, product in enumerate(running) if _must_follow(stmt, product)]
+        if isinstance(stmt, Mbarrier) and is_release(stmt):
+            readers = [run for run in running if buffers_read(run.product.nest) & {*stmt.guarded}]
+            if readers:
+                readers[-1].releases.append(stmt)
+                continue
+        needed = [i + 1 for i, run in enumerate(running) if _must_follow(stmt, run.product)]
         if _frees_slot(stmt):
             # ptxas serializes all products if a wait tells apart two with different targets.
-            alike = len({product.nest.buffer for product in running}) == 1
+            alike = len({run.product.nest.buffer for run in running}) == 1
             needed.append(max(len(running) - issued * alike, 0))
-        yield from _finish(running, max(needed, default=0))
+        if waits := _finish(running, max(needed, default=0)):
+            if computed:
+                yield Sync(intrinsics.SCHEDULE_FENCE, buffers=tuple(dict.fromkeys(computed)))
+            yield from waits
+            computed = []
+        if running and type(stmt) is Work and not stmt.nest.value.is_const:
+            tile = stmt.nest.buffer
+            computed += [tile] * (tile.in_registers and tile.dtype == "float32")
         if runs_on and isinstance(stmt, For) and any(map(_frees_slot, stmt.body)):
-            left: list[Product] = []
+            left: list[_Running] = []
             list(_with_waits(stmt.body, left, runs_on))
             yield dataclasses.replace(stmt, body=tuple(_with_waits(stmt.body, left, runs_on)))
             yield from _finish(left, len(left))
@@ -136,13 +159,17 @@ def _with_waits(body: Body, running: list[Product], runs_on: bool) -> Iterator[S
                 else with_bodies(stmt, lambda inner: place_waits(inner, runs_on))
             )
         if isinstance(stmt, Product) and stmt.is_wgmma:
-            running.append(stmt)
+            running.append(_Running(stmt, []))
             issued += 1
 
 
+def is_release(stmt: Stmt) -> bool:
+    return isinstance(stmt, Mbarrier) and stmt.name == intrinsics.MBARRIER_ARRIVE
+
+
 def _frees_slot(stmt: Stmt) -> bool:
-    inner = stmt.body if isinstance(stmt, If) else ()
-    return any(isinstance(s, Mbarrier) and s.name == intrinsics.MBARRIER_ARRIVE for s in inner)
+    """Whether this frees the slots of the iteration before."""
+    return isinstance(stmt, If) and all(map(is_release, stmt.body)) and bool(stmt.body)
 
 
 def _only_fetches(stmt: Stmt) -> bool:
@@ -162,5 +189,5 @@ def _must_follow(stmt: Stmt, product: Product) -> bool:
     if isinstance(stmt, Work):
         return stmt.nest.buffer in used or target in buffers_read(stmt.nest)
     if isinstance(stmt, Sync):
-        return stmt.name not in (intrinsics.COPY_COMMIT, intrinsics.ASYNC_PROXY_FENCE)
-    return not (isinstance(stmt, Alloc) or _only_fetches(stmt))
+        return stmt.name not in _INDEPENDENT
+    return not (isinstance(stmt, Alloc | Position) or _only_fetches(stmt))

@@ -127,17 +127,23 @@ def _copy(work: steps.Work, pipelined: bool, plan: Plan) -> Copy:
 
 
 def _thread_map(work: steps.Work, plan: Plan) -> str:
-    size = plan.threads.members(work.nest.team)[1]
+    threads = plan.threads_of(work.map)
+    size = threads.members(work.nest.team)[1]
     if size == 1:
         return "each thread by itself"
     team = "the workgroup's threads" if work.nest.team is Team.WORKGROUP else "a wave's lanes"
-    return f"{team} go {', then '.join(_strides(work, size, plan)) or 'as one'}"
+    team = team if threads is plan.threads else "the producers' threads"
+    text = f"{team} go {', then '.join(_strides(work, size, plan)) or 'as one'}"
+    early = (stmt for stmt in statements(plan.body) if isinstance(stmt, steps.Ahead))
+    if box := next((step.boxes[work] for step in early if work in step.boxes), None):
+        return f"TMA copies boxes of {box.rows} by {box.columns}; at an edge, {text}"
+    return text
 
 
 def _strides(work: steps.Work, size: int, plan: Plan) -> Iterator[str]:
     """Read the starts of consecutive threads as nested arithmetic progressions."""
     batch, numbers = work.map.batches[0], np.arange(size)
-    threads = thread_values(plan.threads, numbers)
+    threads = thread_values(plan.threads_of(work.map), numbers)
     present = np.broadcast_to(sample.evaluate(batch.guard, threads) != 0, size)
     columns = [sample.evaluate(start, threads) + numbers * 0 for start in batch.start.values()]
     starts = np.stack(columns or [numbers * 0], axis=1)[present]

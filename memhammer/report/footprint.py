@@ -49,9 +49,10 @@ def _stand_in(variable: Expr) -> int:
 def footprint(access: Access, team: Team, plan: Plan) -> Footprint:
     """In the first workgroup and iteration. Guards that depend on the arguments count as true."""
     wave, buffer = plan.arch.wave, access.buffer
-    numbers = np.arange(-(-plan.threads.count // wave) * wave)
-    threads = thread_values(plan.threads, numbers)
-    working = plan.threads.members(team)[1] if team is Team.FIRST else plan.threads.count
+    team_threads = plan.threads_of(access.map)
+    numbers = np.arange(-(-team_threads.count // wave) * wave)
+    threads = thread_values(team_threads, numbers)
+    working = team_threads.members(team)[1] if team is Team.FIRST else team_threads.count
     every = list(instruction_starts(access))
     starts = every[:_MOST_INSTRUCTIONS]
     shape = (len(starts), len(numbers))

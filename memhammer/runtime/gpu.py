@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from memhammer.runtime import drivers
+from memhammer.runtime import drivers, tensor_maps
 from memhammer.runtime.image import Dim3, Image
 from memhammer.runtime.signature import GRID_LIMITS, Param
 from memhammer.runtime.tensors import item_size
@@ -103,7 +103,12 @@ class Kernel:
         self.tail, self.early = (*image.block, image.dynamic_lds), image.signature.early
         self.driver, self.device, self.stream_of = drivers.driver(), device, _stream_getter()
         self.context, self.function = _load(image.binary, self.name, image.dynamic_lds, device)
-        self.layout = argument_layout((*image.signature.params, *image.signature.symbols))
+        params = (*image.signature.params, *image.signature.symbols)
+        self.layout, self.maps_for = argument_layout(params), None
+        if image.signature.tensor_maps:
+            self.maps_for = tensor_maps.tensor_maps_of(image.signature)
+            with self.driver.inside(self.context):
+                self.layout = tensor_maps.with_maps(self.layout, self.function, len(params))
         self.scratch = _Scratch(self.layout.size)
         most = (self.driver.MOST_THREADS // threads for threads in self.block)
         x, y, z = map(min, GRID_LIMITS, most)
@@ -123,6 +128,8 @@ class Kernel:
     def bind(self, grid: Dim3, values: Sequence[Any], stream: int, memory: Any = None) -> Bound:
         """With no `memory` lent, the launch has its own, and any thread may run it at any time."""
         buffer, extra = memory or _arguments(self.layout.size)
+        if self.maps_for:
+            values = (*values, self.maps_for(values))
         self.layout.pack_into(buffer, 0, *values)
         return self.name, self.driver.bind(
             self.function, grid + self.tail, stream, extra, self.early

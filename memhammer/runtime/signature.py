@@ -37,6 +37,7 @@ class Signature:
     assumptions: tuple[Formula, ...]
     grid: tuple[Formula, ...]
     early: bool = False  # the kernel itself waits for the stream, so it may be launched early
+    tensor_maps: tuple[tuple[Formula, int, int], ...] = ()  # a box's stride, rows and width
 
     @staticmethod
     def from_json(data: Mapping[str, Any]) -> Signature:
@@ -44,11 +45,13 @@ class Signature:
             tuple(Param(**entry) for entry in data[key]) for key in ("params", "symbols")
         )
         assumptions, grid = tuple(data["assumptions"]), tuple(data["grid"])
-        return Signature(params, symbols, assumptions, grid, data.get("early", False))
+        maps = tuple(map(tuple, data.get("tensor_maps", ())))
+        return Signature(params, symbols, assumptions, grid, data.get("early", False), maps)
 
     def to_json(self) -> dict[str, Any]:
         """Optional keys are left out where they say nothing."""
-        return {key: value for key, value in asdict(self).items() if value is not False}
+        optional = ("early", "tensor_maps")
+        return {key: value for key, value in asdict(self).items() if value or key not in optional}
 
     @functools.cached_property
     def deciding(self) -> frozenset[Param]:

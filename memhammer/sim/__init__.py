@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 
 from memhammer.arch import Arch
+from memhammer.ir import intrinsics
 from memhammer.ir.expr import Buffer
 from memhammer.ir.lowered import Frame
 from memhammer.ir.probes import probes_of
 from memhammer.ir.stmt import Function, buffers_written, statements
-from memhammer.sim.mbarriers import MbarrierMachine
-from memhammer.sim.memory import GlobalBuffer
+from memhammer.sim.handovers import run_cohorts
+from memhammer.sim.machine import Machine
+from memhammer.sim.memory import GlobalBuffer, SharedMemory
 from memhammer.sim.probes import ProbeLog
 from memhammer.sim.threads import Threads
 
@@ -36,12 +38,17 @@ def run(function: Function, arch: Arch, grid: Sequence[int], args: Sequence[Any]
             scalars[param] = np.array([arg])
     step = max(min(_THREADS_AT_ONCE // frame.threads, _LDS_AT_ONCE // max(frame.lds_bytes, 1)), 1)
     groups, conflicts = range(math.prod(grid)), 0
+    hands_over = frame.cohorts or frame.calls(intrinsics.MBARRIER_INIT)
     log = ProbeLog(probes_of(function))
     try:
         for first in groups[::step]:
             batch = groups[first : first + step]
             threads = Threads(function.name, grid, frame.block, arch.wave, batch)
-            conflicts += MbarrierMachine(frame, arch, threads, memory, scalars, log).run()
+            if hands_over:
+                conflicts += run_cohorts(frame, arch, threads, memory, scalars, log)
+            else:
+                shared = SharedMemory(frame.shared, frame.lds_bytes, threads, arch)
+                conflicts += Machine(frame, arch, shared, memory, scalars, log).run()
     finally:  # what was printed before a fault is what explains it
         log.print_lines()
     return conflicts

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -39,6 +39,23 @@ class Queue:
 
     def commit(self, mask: Mask) -> None:
         self.commits = self.commits + mask
+
+    def take(self, mask: Mask) -> list[Job]:
+        """Remove these threads' jobs, which something else will finish."""
+        taken = [replace(job, mask=job.mask & mask) for job in self.jobs]
+        self.jobs = [replace(j, mask=j.mask & ~mask) for j in self.jobs if (j.mask & ~mask).any()]
+        return taken
+
+    def wait_for_older(self, mask: Mask, count: int) -> None:
+        """Finish all but each thread's latest `count` jobs."""
+        later = np.zeros(len(mask), int)
+        for job in reversed(self.jobs):
+            done = mask & job.mask & (later >= count)
+            later += job.mask
+            if done.any():
+                job.finish(done)
+                job.mask = job.mask & ~done
+        self.jobs = [job for job in self.jobs if job.mask.any()]
 
     def wait(self, mask: Mask, pending: int | Array) -> None:
         for job in self.jobs:

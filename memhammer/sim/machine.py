@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import ClassVar
 
 import numpy as np
 
@@ -17,24 +16,21 @@ from memhammer.sim import background, values, waves
 from memhammer.sim.background import WARPGROUP_THREADS, Queue
 from memhammer.sim.memory import Access, GlobalBuffer, SharedMemory
 from memhammer.sim.probes import ProbeLog
-from memhammer.sim.threads import Threads
 from memhammer.sim.values import Array, Mask, numpy_type
 
 
 class Machine:
-    MEMORY: ClassVar[type[SharedMemory]] = SharedMemory
-
     def __init__(
         self,
         frame: Frame,
         arch: Arch,
-        threads: Threads,
+        shared: SharedMemory,
         memory: Mapping[Buffer, GlobalBuffer],
         scalars: Mapping[Expr, Array],
         log: ProbeLog,
     ) -> None:
-        self.frame, self.arch, self.threads, self.memory = frame, arch, threads, memory
-        self.shared = self.MEMORY(frame.shared, frame.lds_bytes, threads, arch)
+        self.frame, self.arch, self.shared, self.memory = frame, arch, shared, memory
+        self.threads = threads = shared.threads
         self.names, self.log = dict(scalars), log
         for thread, index in frame.indices.items():
             self.names[index] = threads.indices[thread].astype(numpy_type(index.dtype))
@@ -225,7 +221,10 @@ class Machine:
                     for access, kept in (background.only(read, job.mask) for read in job.reads):
                         if kept.any():
                             self.shared.read(access, by_all=True)
-            case intrinsics.PRIORITY | intrinsics.AWAIT_STREAM:
+            case intrinsics.COUNTED_BARRIER:
+                self.copies.wait_for_older(mask, args[0].value)
+                self._effect(intrinsics.BARRIER, (), mask)
+            case intrinsics.PRIORITY | intrinsics.SCHEDULE_FENCE | intrinsics.AWAIT_STREAM:
                 pass  # waves run in step here, and kernels one after another
             case intrinsics.PRINT | intrinsics.ASSERTION_FAILED:
                 index, value = (self._value(arg, mask) for arg in args[2:])
@@ -272,9 +271,12 @@ class Machine:
 
         def arrive(done: Mask) -> None:
             part, _ = background.only(access, done)
-            self.shared.write(part, data[part.rows])
+            self._finish_copy(part, data[part.rows])
 
         self.copies.add(mask, arrive)
+
+    def _finish_copy(self, access: Access, data: Array) -> None:
+        self.shared.write(access, data)
 
     def _wgmma(self, args: Sequence[Expr], mask: Mask) -> None:
         threads = self.threads

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 
 import numpy as np
@@ -31,6 +32,15 @@ class Threads:
             rest = number
             for axis, size in zip("xyz", sizes, strict=True):
                 rest, self.indices[f"{prefix}.{axis}"] = np.divmod(rest, size)
+
+    def waves(self, first: int, end: int) -> Threads:
+        """Only these waves of each workgroup."""
+        part, kept = copy.copy(self), (first <= self.wave) & (self.wave < end)
+        for name in ("group", "present", "wave", "lane", "group_number"):
+            setattr(part, name, getattr(self, name)[kept])
+        part.indices = {name: index[kept] for name, index in self.indices.items()}
+        part.per_group = (end - first) * self.wave_size
+        return part
 
     def __len__(self) -> int:
         return len(self.group)

@@ -5,6 +5,7 @@ import random
 
 from tests.generated.kinds import (
     gradients,
+    handovers,
     iterations,
     mixture,
     numbers,
@@ -35,6 +36,7 @@ _WEIGHTS = {
     gradients.gradients: 1,
     reductions.ragged: 4,
     reductions.running: 3,
+    handovers.ring_of_products: 0.6,
     numbers.integers: 11,
     numbers.long_product: 0.3,
     numbers.floats: 3,

@@ -79,7 +79,6 @@ def test_loops_shorter_and_longer_than_the_pipeline(arch, stages):
         ("gfx942", 3, "_ahead", "mh_copy", 1),
         ("gfx950", 2, "mh_copy_in_order", "mh_copy_async", None),
         ("sm_80", 3, "mh_copy_async", "mh_mbarrier", 1),
-        ("sm_90a", 2, "mh_wgmma", "mh_mbarrier", 1),
         ("sm_90a", 3, "mh_mbarrier_wait", "mh_copy_wait", 0),
     ],
 )
@@ -95,35 +94,24 @@ def test_a_product_does_not_reload_its_operand_while_it_runs():
     text = PAGED_PRODUCT.replace("As[wave * 16 + i, k]", "As[i * 8 + wave, k]")
     func = parse(text.format(stages=3, first="T.evaluate(0)", auto_copy=1))
     loop = mh.lower(func, "sm_90a").script().partition("for n in")[2]
-    steps = re.findall(r'"mh_(wgmma_wait", \d|load_matrix|wgmma)', loop)
-    assert steps[:2] == ['wgmma_wait", 0', "load_matrix"]
-    assert "wgmma" in steps
-
-
-def without(text, pattern):
-    changed, count = re.subn(pattern, "T.evaluate(0)", text)
-    assert count
-    return parse(changed, I=tvm.script.ir)["product"]
+    steps = re.findall(r'"mh_(wgmma_wait", \d|load_matrix|wgmma")', loop)
+    assert [*dict.fromkeys(steps)] == ["load_matrix", 'wgmma"', 'wgmma_wait", 0']
+    assert steps.count('wgmma_wait", 0') == 1  # in the loop, and so none is needed after it
 
 
 @pytest.mark.parametrize(
     ("arch", "removed", "fault"),
     [
-        ("gfx950", r'T\.call_extern\("void", "mh_copy_wait".*', "before its asynchronous copy"),
-        (
-            "sm_90a",
-            r"T\.call_extern.*mbarrier_wait.*mbarriers\[(?!.*\+ 3\]).*",
-            "asynchronous copy",
-        ),
-        ("sm_90a", r"T\.call_extern.*mbarrier_wait.*\+ 3\].*", "before waiting for their mbarrier"),
-        ("sm_90a", r"T\.call_extern.*mbarrier_arrive\b.*", "an mbarrier that never comes"),
-        ("sm_90a", r'T\.call_extern\("void", "mh_wgmma_wait", 1.*', "race"),
+        ("sm_80", 'mh_copy_wait"', "before its asynchronous copy"),
+        ("sm_90a", 'mh_wgmma_wait", 1', "race"),
     ],
 )
 def test_a_missing_wait_is_caught(arch, removed, fault):
-    broken = without(mh.lower(paged_product(3), arch).script(), removed)
+    text = mh.lower(paged_product(3), arch).script()
+    text, count = re.subn(rf'T\.call_extern\("void", "{removed}.*', "T.evaluate(0)", text)
+    assert count
     with pytest.raises(mh.SimulationError, match=fault):
-        check(broken, arch, 344)
+        check(parse(text, I=tvm.script.ir)["product"], arch, 344)
 
 
 @pytest.mark.parametrize(("arch", "stages"), [("gfx950", 2), ("gfx942", 3)])

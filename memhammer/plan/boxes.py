@@ -1,0 +1,85 @@
+"""Which copies Hopper's tensor memory accelerator (TMA) can make.
+
+It moves a box of evenly spaced rows into a swizzled panel. Only the spacing is fixed at launch, so
+a box may start wherever an address points: a page of a cache is one as well as a tile of a matrix.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Set
+
+from memhammer.frontend import Nest
+from memhammer.ir import dtypes, ops
+from memhammer.ir.expr import Buffer, Expr, const, terms, var, widened
+from memhammer.ir.rewrite import join_digits, substitute, walk
+from memhammer.ir.stmt import Stmt
+from memhammer.plan import wgmma
+from memhammer.plan.steps import Ahead, Box, SharedTile, Variant
+from memhammer.plan.vectors import WIDEST, global_offset
+
+_MOST_ROWS = 256
+_HOST_KNOWS = ("const", "var", "sum", "mul", "cast")  # how to compute a stride from these
+
+
+def with_boxes(stmt: Stmt, panelled: Mapping[Buffer, SharedTile], scalars: Set[Expr]) -> list[Stmt]:
+    """`panelled` are the tiles in wgmma's layout, and `scalars` those that a launch knows."""
+    if not isinstance(stmt, Ahead) or stmt.full is None:
+        return [stmt]
+    found = {
+        work: _box(work.variants[0], panelled[work.nest.buffer], scalars)
+        for work in stmt.works
+        if work.nest.buffer in panelled
+    }
+    return [dataclasses.replace(stmt, boxes={work: box for work, box in found.items() if box})]
+
+
+def _box(variant: Variant, tile: SharedTile, scalars: Set[Expr]) -> Box | None:
+    """The tallest box that the copy is made of."""
+    nest, read = variant.nest, variant.reads.get(variant.nest.value)
+    if not read or read.size != WIDEST or read.guard is not ops.TRUE or nest.guard is not ops.TRUE:
+        return None
+    extents = nest.buffer.extents
+    dims = sorted(
+        (d for d, n in enumerate(extents) if n > 1), key=lambda d: -tile.layout.strides[d][-1]
+    )
+    place = tuple(var("place", "int32", 0, n - 1) if n > 1 else const(0) for n in extents)
+    axes = _axes_at(nest, place)
+    if len(dims) != 2 or axes is None:
+        return None
+    (down, along), columns = (place[dim] for dim in dims), tile.layout.sizes[dims[1]][-1]
+    offset = substitute(global_offset(read.buffer, read.element.args), axes)
+    heights = range(min(down.extent, _MOST_ROWS), 0, -wgmma.CORE_ROWS)
+    for rows in (height for height in heights if down.extent % height == 0):
+        block, row = _split(down, rows)
+        panel, column = _split(along, columns)
+        moved = substitute(offset, {down: block * rows + row, along: panel * columns + column})
+        moved = ops.cast(join_digits(moved), "int64")
+        within = moved - substitute(moved, {row: const(0), column: const(0)}) - widened(column)
+        stride = substitute(within, {row: const(1)})
+        known = stride.vars <= scalars and all(e.op in _HOST_KNOWS for e in walk(stride))
+        if known and stride.hi > 0 and within is stride * widened(row):
+            size = dtypes.size(read.buffer.dtype)
+            return Box(place, offset, down, along, rows, columns, stride * size)
+    return None
+
+
+def _split(index: Expr, size: int) -> tuple[Expr, Expr]:
+    count = index.extent // size
+    outer = var("outer", "int32", 0, count - 1) if count > 1 else const(0)
+    return outer, var("inner", "int32", 0, size - 1)
+
+
+def _axes_at(nest: Nest, place: tuple[Expr, ...]) -> dict[Expr, Expr] | None:
+    """The point that writes this element, if the axes are the digits of the tile's indices."""
+    axes: dict[Expr, Expr] = {}
+    for index, coordinate in zip(nest.indices, place, strict=True):
+        (parts, constant), step = terms(index), 1
+        for axis in sorted(parts, key=parts.__getitem__):
+            if axis not in nest.axes or axis in axes or axis.lo or parts[axis] != step:
+                return None
+            axes[axis] = ops.cast(coordinate // step % axis.extent, axis.dtype)
+            step *= axis.extent
+        if constant or step != coordinate.extent:
+            return None
+    return axes if len(axes) == len(nest.axes) else None
