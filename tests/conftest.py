@@ -1,3 +1,4 @@
+import gc
 import inspect
 import os
 import tempfile
@@ -9,6 +10,9 @@ from memhammer import CompileError
 
 os.environ["MEMHAMMER_CACHE_DIR"] = os.environ.get("MEMHAMMER_TEST_CACHE") or tempfile.mkdtemp()
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+# Sweeping PyTorch's and TVM's objects again and again took a quarter of the tests' time.
+gc.set_threshold(100_000, 20, 20)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -26,6 +30,10 @@ def pytest_collection_modifyitems(items):
         marks_itself = "emulated" in item.fixturenames
         if "emulator" in inspect.unwrap(item.function).__code__.co_names and not marks_itself:
             item.add_marker("machine_code")
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)

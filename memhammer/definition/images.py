@@ -39,6 +39,17 @@ def has_compiler() -> bool:
     return bool(_toolchain.private_compiler() or (spec and not _toolchain.is_vendored(spec)))
 
 
+def _import_tvm() -> None:
+    """Before a kernel's function does, so that a TVM that cannot serve is an ImportError."""
+    spec = _toolchain.tvm_spec()
+    if spec and _toolchain.is_vendored(spec):
+        raise ImportError(f"{spec.origin} is another package's own")
+    try:
+        import tvm  # noqa: F401
+    except OSError as error:  # its libraries do not fit the installed apache-tvm-ffi
+        raise ImportError(str(error)) from error
+
+
 def start_build(source: Any, arch: Any) -> Build:
     """Serving never gets here, and so never imports TVM."""
     from memhammer import compiler
@@ -84,8 +95,8 @@ class CachedImage:
         with compiler_lock():
             if self._build is None:
                 try:
-                    if _toolchain.is_vendored(spec := _toolchain.tvm_spec()):
-                        raise ImportError(f"{spec and spec.origin} is another package's own")
+                    if self.identify:
+                        _import_tvm()
                     self._build = self.start()
                 except ImportError as error:
                     if (error.name or "").partition(".")[0] not in ("tvm", "tvm_ffi", ""):

@@ -124,22 +124,27 @@ def test_eight_workers_that_miss_at_once_build_once(author, monkeypatch):
     assert attempts.value == 2
 
 
-def test_a_tvm_inside_another_package_is_neither_touched_nor_used(author, tmp_path):
-    author()
-    theirs = tmp_path / "site-packages/tilelang/3rdparty/tvm"
-    theirs.mkdir(parents=True)
-    (theirs / "__init__.py").write_text("tirx = None")
+@pytest.mark.parametrize(
+    ("place", "text", "cause"),
+    [
+        ("site-packages/tilelang/3rdparty", "tirx = None", "another package's own"),
+        ("site-packages", "raise OSError('undefined symbol')", "undefined symbol"),
+    ],
+)
+def test_a_tvm_that_cannot_serve_is_left_alone_and_named(tmp_path, place, text, cause):
+    (tmp_path / place / "tvm").mkdir(parents=True)
+    (tmp_path / place / "tvm/__init__.py").write_text(text)
     code = f"""
-import sys, memhammer as mh
-from memhammer.definition.images import CachedImage, has_compiler
-sys.path.insert(0, {str(theirs.parent)!r})
-import tvm
-assert not has_compiler()
-CachedImage("gfx942", None).build
+import contextlib, sys, memhammer as mh
+sys.path.insert(0, {str(tmp_path / place)!r})
+with contextlib.suppress(OSError):
+    import tvm
+mh.define("mine.any")(lambda arch: None)("gfx942").binary
 """
     root = Path(mh.__file__).parents[1]
     done = subprocess.run([sys.executable, "-c", code], cwd=root, capture_output=True, text=True)
-    assert "another package's own" in done.stderr and "memhammer setup-compiler" in done.stderr
+    last = done.stderr.splitlines()[-1]
+    assert "CompileError" in last and cause in last and "memhammer setup-compiler" in last
 
 
 def test_setting_up_replaces_only_a_compiler_and_only_by_one_that_works(
