@@ -28,5 +28,5 @@ def test_every_public_name_and_command_is_documented():
     )
     names = [*mh.__all__, *kernels.__all__, *schedules.__all__]
     assert [name for name in names if not re.search(rf"`@?(\w+\.)*{name}\b", api)] == []
-    found = [m.name for m in pkgutil.iter_modules(cli.__path__) if not m.name.startswith("_")]
-    assert [name for name in found if f"memhammer {name}" not in commands] == []
+    found = [m.name.replace("_", "-") for m in pkgutil.iter_modules(cli.__path__)]
+    assert [name for name in found if name[0] != "-" and f"memhammer {name}" not in commands] == []
