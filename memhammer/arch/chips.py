@@ -39,6 +39,8 @@ class Arch:
     products_flush: bool = False  # its matrix and dot2 instructions take subnormals for zero
     flushing_functions: tuple[str, ...] = ("exp2", "reciprocal", "rsqrt")  # and so do these
     features: frozenset[str] = frozenset()  # instructions that only the back end asks about
+    # The bytes that one atomic add takes, for the types of which that is several elements.
+    packed_atomics: tuple[tuple[str, int], ...] = (("float16", 4), ("bfloat16", 4))
     max_threads: int = 1024
 
     def pick(self, table: Mapping[str, Row]) -> Row:
@@ -147,6 +149,7 @@ _AMPERE = Arch(
     collective_loads=instructions.LDMATRIX,
     async_copy_bytes=(4, 8, 16),
     flushing_functions=("exp2", "reciprocal"),
+    packed_atomics=(("float16", 4),),
 )
 _HOPPER = replace(
     _AMPERE,
@@ -155,6 +158,7 @@ _HOPPER = replace(
     lds_bytes=227 * KIB,
     matrix=instructions.MMA_SYNC + byte_instructions.HOPPER,
     early_launch=True,
+    packed_atomics=(("float16", 16), ("bfloat16", 16), ("float32", 16)),
     fp8=_OCP_FP8,
 )
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
+from typing import ClassVar
 
 from memhammer.arch import Arch, MatrixInstruction
 from memhammer.backend.amd_conversions import AmdConversions
@@ -14,6 +15,7 @@ from memhammer.backend.amd_memory import AmdMemory
 from memhammer.backend.amd_products import AmdProducts
 from memhammer.backend.amd_waits import barrier_note
 from memhammer.backend.arithmetic import Value, i32, llvm_type
+from memhammer.backend.atomics import Atomics
 from memhammer.errors import CompileError
 from memhammer.ir import dtypes, intrinsics
 from memhammer.ir.expr import Expr
@@ -30,9 +32,15 @@ _NAN, _UPPER_HALVES = 0x7FC00000, 0x07060302
 _NATIVE_MATH = {"exp2": "exp2", intrinsics.RECIPROCAL: "rcp", "rsqrt": "rsq"}
 
 
-class AmdGenerator(AmdLanes, AmdProducts, AmdConversions, AmdMemory):
+class AmdGenerator(AmdLanes, AmdProducts, AmdConversions, AmdMemory, Atomics):
     CONVENTION = "protected amdgpu_kernel"
     PRIVATE_SPACE = 5
+    SCOPES: ClassVar = {"global": "agent", "shared": "workgroup"}
+    # Without these, LLVM allows for host memory and subnormals, with a loop for each float.
+    ATOMIC_NOTE = "".join(
+        f", !amdgpu.{note} !0"
+        for note in ("no.fine.grained.memory", "no.remote.memory", "ignore.denormal.mode")
+    )
     SHARED_READ_NOTE = _NOT_A_COPY
 
     def __init__(
@@ -73,6 +81,8 @@ class AmdGenerator(AmdLanes, AmdProducts, AmdConversions, AmdMemory):
         return attributes, "\n".join(tail)
 
     def intrinsic(self, call: Expr) -> Value:
+        if call.value == intrinsics.ATOMIC:
+            return self.atomic(*call.args)
         name, args = call.value, [self.expr(arg) for arg in call.args]
         for instruction in self.arch.matrix:
             if instruction.name == name and not instruction.is_by_lanes:

@@ -17,7 +17,7 @@ from memhammer.backend.contraction import added_products
 from memhammer.backend.packed import Packed
 from memhammer.ir import dtypes, fp8, intrinsics, ops
 from memhammer.ir.expr import Buffer, Expr, from_terms, terms
-from memhammer.ir.lowered import Frame
+from memhammer.ir.lowered import Frame, memory_written
 from memhammer.ir.stmt import (
     Alloc,
     Body,
@@ -29,8 +29,6 @@ from memhammer.ir.stmt import (
     Let,
     Store,
     While,
-    buffers_written,
-    statements,
 )
 
 GLOBAL, SHARED = "ptr addrspace(1)", "ptr addrspace(3)"
@@ -48,7 +46,7 @@ class Generator(Packed):
     def __init__(self, function: Function, arch: Arch) -> None:
         super().__init__()
         self.function, self.arch, self.frame = function, arch, Frame.of(function)
-        self.written = buffers_written(*statements(self.frame.body))
+        self.written = memory_written(self.frame.body)
         self.added_products = added_products(self.frame.body)
         # Until such a kernel's wait, others still write its inputs. Loads of what is declared
         # constant may move ahead of the wait, and come from a cache that it does not refresh.

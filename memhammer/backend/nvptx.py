@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from typing import ClassVar
+
 from memhammer.arch import MatrixInstruction
 from memhammer.backend.arithmetic import Value, i32, llvm_type
+from memhammer.backend.atomics import Atomics
 from memhammer.backend.ptx import operands
 from memhammer.backend.ptx_conversions import PtxConversions
 from memhammer.backend.wgmma import GroupProducts
 from memhammer.errors import CompileError
-from memhammer.ir import intrinsics, ops
+from memhammer.ir import dtypes, intrinsics, ops
 from memhammer.ir.expr import Buffer, Expr
 
 _ALL_LANES = i32(-1)
@@ -39,10 +42,11 @@ _MBARRIERS = {  # @@ is the mbarrier's address
 }
 
 
-class NvidiaGenerator(GroupProducts, PtxConversions):
+class NvidiaGenerator(GroupProducts, PtxConversions, Atomics):
     CONVENTION = "ptx_kernel"
     PRIVATE_SPACE = 0
     has_tensor_maps = False  # whether the launcher passes them
+    SCOPES: ClassVar = {"global": "device", "shared": "block"}
 
     def thread_index(self, thread: str) -> Value:
         if thread.startswith("blockIdx"):
@@ -75,6 +79,9 @@ class NvidiaGenerator(GroupProducts, PtxConversions):
             return Value("i1", str(self.has_tensor_maps).lower())
         if name == intrinsics.COPY_BOX:
             return self._copy_box(*call.args) if self.has_tensor_maps else Value("void", "")
+        if name == intrinsics.ATOMIC:
+            packed = dtypes.split(call.args[1].dtype)[1] > 1
+            return self._add_vector(*call.args[:2]) if packed else self.atomic(*call.args)
         if name == intrinsics.COPY_ASYNC:
             return self._copy(*call.args)
         if name == intrinsics.AWAIT_STREAM:
@@ -127,6 +134,18 @@ class NvidiaGenerator(GroupProducts, PtxConversions):
         raise CompileError(
             f"{self.arch.name} has no '{name}'", "lower the program for this architecture"
         )
+
+    def _add_vector(self, address: Expr, vector: Expr) -> Value:
+        (base, offset), words = self.address(address, "i64"), dtypes.size(vector.dtype) // 4
+        kind = {"float32": "f32", "float16": "f16x2", "bfloat16": "bf16x2"}[address.value.dtype]
+        parts = self.expr(vector)
+        if kind != "f32":
+            parts = self.bitcast(parts, llvm_type(dtypes.vector("int32", words)))
+        name = (
+            "red.relaxed.gpu.global.add" + ".noftz" * (kind != "f32") + f".v{words}" * (words > 1)
+        )
+        text = f"{name}.{kind} [$0+{offset}], {operands(1, words) if words > 1 else '$1'};"
+        return self.assembly(text, [base, *self.elements(parts)])[0]
 
     def _await_stream(self) -> Value:
         """First bring the arguments into their cache, by a use that ptxas cannot drop."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 from memhammer.frontend.kernel import Kernel, Nest
 from memhammer.frontend.variance import Variance
@@ -58,18 +58,22 @@ def check_tile_sizes(body: Body) -> None:
         raise alloc.site.error(cause, "use a smaller tile in a loop", tile)
 
 
-def check_workgroups(kernel: Kernel) -> None:
-    """Workgroups run in no order, so they may only share an element whose value they agree on."""
+def check_workgroups(kernel: Kernel, commuting: Container[Buffer]) -> None:
+    """Workgroups run in no order, so they may only share an element whose value they agree on,
+    or that they all update alike, as in the `commuting` buffers."""
     for axis, (index, extent) in kernel.grid.items():
         if extent.hi < 2:
             continue
         variance = Variance(kernel.body, [index], {})
         for nest in statements(kernel.body):
             if isinstance(nest, Nest) and nest.buffer.scope == "global":
+                if nest.site.atomic and nest.buffer in commuting:
+                    continue
                 apart = variance.control[nest] or variance.of(nest.guard, *nest.indices)
                 if not apart and (variance.of(nest.value) or nest.target in nest.sources):
                     raise nest.site.error(
                         f"all workgroups along {axis} write the same elements, in no order",
-                        "give each its own elements, and combine them in a second kernel",
+                        "give each its own elements; or let them only add to these, or take "
+                        "extremes, and set and read them in other kernels",
                         nest.buffer,
                     )

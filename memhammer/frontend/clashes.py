@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from memhammer.errors import CompileWarning
 from memhammer.frontend.analysis import Region, meetings, unset_read
+from memhammer.frontend.atomics import as_atomic_updates
 from memhammer.frontend.kernel import Kernel, Nest, Phase
 from memhammer.ir import ops
 from memhammer.ir.expr import Buffer, Expr, const, var_like
@@ -40,6 +41,7 @@ class Clash:
     confined: bool  # a shared tile that only this loop uses
     fresh: bool  # allocated inside the loop
     repeated: bool  # every wave makes the same writes
+    may_be_atomic: bool  # no write is one that all waves make alike, which is done once
     private: bool = False  # a copy of the tile for each wave is proven to keep the result
 
 
@@ -73,6 +75,11 @@ def resolve(clashes: Sequence[Clash], kernel: Kernel) -> Kernel:
         return dataclasses.replace(
             kernel, body=_replaced(kernel.body, phase, (choice,)), notes=notes
         )
+    users = [access.stmt for access in clash.region.accesses[buffer]]
+    if clash.may_be_atomic and (atomic := as_atomic_updates(users, buffer)):
+        body = rewrite(phase.body, lambda stmt: [atomic.get(stmt, stmt)])
+        owned = dataclasses.replace(phase, body=body, owned=phase.owned | {buffer})
+        return dataclasses.replace(kernel, body=_replaced(kernel.body, phase, (owned,)))
     body = _replaced(kernel.body, phase, _one_at_a_time(phase))
     return dataclasses.replace(kernel, body=body, warnings=(*kernel.warnings, _warning(clash, who)))
 

@@ -80,7 +80,7 @@ def _as_thread_index(stmt: Stmt, units: dict[str, Expr]) -> Body:
     """On a GPU, every loop over one thread axis has the same index: the thread's own."""
     if not (isinstance(stmt, For) and _is_unit(stmt)):
         return _as_plain_loop(stmt)
-    unit, body = units[stmt.thread], _without_continue(_leave(stmt.body, stmt, "continue"))
+    unit, body = units[stmt.thread], without_continue(_leave(stmt.body, stmt, "continue"))
     body = substituted(body, {stmt.var: ops.cast(unit, stmt.var.dtype)})
     takes_part = ops.lt(unit, stmt.extent.value)
     return body if takes_part is ops.TRUE else (If(takes_part, body=body, site=stmt.site),)
@@ -151,7 +151,7 @@ def _continues(stmt: Stmt) -> bool:
     return isinstance(stmt, Jump) and stmt.kind == "continue"
 
 
-def _without_continue(body: Body) -> Body:
+def without_continue(body: Body) -> Body:
     """A unit that skips the rest of its loop must still reach the barriers after it."""
     position = next((i for i, stmt in enumerate(body) if _continues(stmt)), len(body))
     before, rest = body[:position], body[position + 1 :]
@@ -159,7 +159,7 @@ def _without_continue(body: Body) -> Body:
     if not isinstance(first, If):
         return before
     if not first.otherwise and isinstance(first.body[-1], Jump):
-        skipping, staying = _without_continue(first.body), _without_continue(rest)
+        skipping, staying = without_continue(first.body), without_continue(rest)
         return (*before, If(ops.negate(first.condition), skipping, body=staying, site=first.site))
     once = For(var("once", "int32", 0, 0), const(1), body=body[position:], site=first.site)
     return (*before, once)
@@ -223,7 +223,7 @@ def _bind_units(body: Body, units: dict[str, Expr]) -> Body:
 def _phase(loops: list[For], units: dict[str, Expr]) -> Body:
     between = [stmt for loop in loops[:-1] for stmt in loop.body[:-1]]
     lets = [stmt for stmt in between if isinstance(stmt, Let)]
-    body = _without_continue(_leave(loops[-1].body, loops[-1], "continue"))
+    body = without_continue(_leave(loops[-1].body, loops[-1], "continue"))
     indices = {loop.var: ops.cast(units[loop.thread], loop.var.dtype) for loop in loops}
     body = substituted(rewrite([*lets, *body], _as_plain_loop), indices)
     extents = {loop.thread: loop.extent.value for loop in loops}

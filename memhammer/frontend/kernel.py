@@ -15,6 +15,20 @@ from memhammer.ir.lowered import symbols_of
 from memhammer.ir.rewrite import loads
 from memhammer.ir.stmt import Body, Control, Function, Let, Store, statements
 
+_LANE_POINTS = 16  # of a chunk: a few vectors in flight, and far from spilling
+_LANES, _THREADS, _MOST_THREADS = 64, 256, 1024
+_FEW_WORKGROUPS = 256  # fewer leave a large chip idle, unless each has more threads
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Held(Buffer):
+    """A register tile that the compiler made for a loop's points. It is laid out as memory is."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Accumulator(Buffer):
+    """A register tile that is set once, then only reduced into, and then read once."""
+
 
 class Team(enum.Enum):
     """Who runs a statement. A unit is a wave, or a thread where the program binds threadIdx.x."""
@@ -58,6 +72,12 @@ class Nest(Store):
     def points(self) -> int:
         return math.prod(axis.extent for axis in self.axes)
 
+    @property
+    def footprint(self) -> int:
+        """The most points that one access tells apart. For a product, far fewer than all."""
+        accesses = (self.target, *self.sources)
+        return max(math.prod(x.extent for x in self.axes if x in a.vars) for a in accesses)
+
     def tiles(self) -> list[Expr]:
         """Its accesses to register tiles that move with an axis, the target first."""
         return list(self._tiles)
@@ -87,6 +107,7 @@ class Kernel:
     lockstep: bool = False  # TVM's meaning: threads run together, and not one after another
     notes: tuple[str, ...] = ()  # costs that the author may want to know of
     warnings: tuple[CompileWarning, ...] = ()
+    threads: int = 0  # where the program names no unit: how many work as the lanes of one wave
 
     @property
     def per_thread(self) -> bool:
@@ -103,6 +124,19 @@ class Kernel:
     def scalars(self) -> frozenset[Expr]:
         """Every variable that counts no loop."""
         return self.launch_scalars.union(s.var for s in statements(self.body) if isinstance(s, Let))
+
+    @property
+    def chunk_points(self) -> int:
+        """Of a long loop, how many points one unit takes at a time."""
+        if self.units:
+            return _LANE_POINTS * (1 if self.per_thread else _LANES)
+        few = math.prod(extent.hi for _, extent in self.grid.values()) < _FEW_WORKGROUPS
+        return _LANE_POINTS * (_MOST_THREADS if few else _THREADS)
+
+    @property
+    def row_points(self) -> int:
+        """A loop with at most so many points is not cut, so its data can stay in registers."""
+        return 2 * self.chunk_points if self.units else _LANE_POINTS * _MOST_THREADS
 
     def runs_in_one_thread(self, nest: Nest) -> bool:
         """Whether the nest is plainly each thread's own work, and so unrolls whole."""

@@ -24,31 +24,44 @@ from memhammer.ir.stmt import (
     buffers_read,
     buffers_written,
     reindexed,
-    rewrite,
     statements,
     substituted,
     touches,
+    with_bodies,
 )
 
-_STRIP = 1 << 12  # elements in one step of a copy whose length is known only at run time
+_LONGEST_BOUND = 1 << 12  # of a run-time extent that is taken whole, under a guard
 _LONGEST_AXIS = 1 << 30
 _MOST_TEMPORARIES = 1 << 14  # elements that a scalar may grow to
 
 
-def collect_nests(body: Body, kernel: Kernel) -> Body:
-    grown: set[Buffer] = set()  # scalars that became tiles
+class Collector:
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+        self._grown: set[Buffer] = set()  # scalars that became tiles
+        self._done: dict[Stmt, Body] = {}
 
-    def change(stmt: Stmt) -> Iterable[Stmt]:
+    def statement(self, stmt: Stmt) -> Body:
+        """With each loop in it taken whole into the nests of its body, where that is possible."""
+        if stmt not in self._done:
+            self._done[stmt] = self._collect(stmt)
+        return self._done[stmt]
+
+    def _collect(self, stmt: Stmt) -> Body:
         if isinstance(stmt, Store):
-            return [Nest(stmt.buffer, stmt.indices, stmt.value, site=stmt.site)]
-        if not isinstance(stmt, For):
-            return [stmt]
-        if _runs_once(stmt):
-            return substituted(stmt.body, {stmt.var: const(0, stmt.var.dtype)})
-        first, loop = _hoist_first_iteration(stmt)
-        return [*first, *(_absorb(loop, grown, kernel) or [loop])]
+            return (Nest(stmt.buffer, stmt.indices, stmt.value, site=stmt.site),)
+        stmt = with_bodies(stmt, lambda body: (x for s in body for x in self.statement(s)))
+        if not isinstance(stmt, For) or _runs_once(stmt):
+            return left_in_order(stmt) if isinstance(stmt, For) else (stmt,)
+        first, loop = hoist_first_iteration(stmt)
+        return (*first, *(_absorb(loop, self._grown, self.kernel) or [loop]))
 
-    return rewrite(body, change)
+
+def left_in_order(loop: For) -> Body:
+    if _runs_once(loop):
+        return substituted(loop.body, {loop.var: const(0, loop.var.dtype)})
+    first, rest = hoist_first_iteration(loop)
+    return (*first, rest)
 
 
 def _runs_once(loop: For) -> bool:
@@ -60,7 +73,7 @@ def _guarded(nest: Nest, condition: Expr) -> Nest:
     return dataclasses.replace(nest, guard=ops.all_of([condition, nest.guard]))
 
 
-def _hoist_first_iteration(loop: For) -> tuple[list[Stmt], For]:
+def hoist_first_iteration(loop: For) -> tuple[list[Stmt], For]:
     """Move `if k == 0: x = 0`, which is what `T.init` means, in front of the loop over k."""
     first = ops.eq(loop.var, 0)
     runs = ops.lt(const(0, loop.extent.dtype), loop.extent)
@@ -132,16 +145,25 @@ def _without_let(let: Let, rest: list[Stmt]) -> list[Stmt]:
     return [Alloc(holder, site=let.site), keep, *substituted(rest, {let.var: keep.target})]
 
 
+def merged_branches(branch: If) -> Stmt:
+    """One store of a select, if both sides only store to the same element."""
+    sides = [merged_branches(s) if isinstance(s, If) else s for s in branch.body + branch.otherwise]
+    nests = [s for s in sides if isinstance(s, Nest) and not s.axes and s.guard is ops.TRUE]
+    if len(branch.body) == len(branch.otherwise) == 1 and len(nests) == 2:
+        if nests[0].target is nests[1].target:
+            value = ops.select(branch.condition, nests[0].value, nests[1].value)
+            return dataclasses.replace(nests[0], value=value)
+    return branch
+
+
 def _branches(branch: If) -> list[Stmt] | None:
     then, otherwise = _as_nests(branch.body), _as_nests(branch.otherwise)
     if then is None or otherwise is None:
         return None
+    merged = merged_branches(If(branch.condition, tuple(otherwise), body=tuple(then)))
+    if isinstance(merged, Nest):
+        return [merged]
     nests = [stmt for stmt in then + otherwise if isinstance(stmt, Nest)]
-    single = all(not nest.axes and nest.guard is ops.TRUE for nest in nests)
-    if len(then) == len(otherwise) == 1 and len(nests) == 2 and single:
-        if nests[0].target is nests[1].target:
-            value = ops.select(branch.condition, nests[0].value, nests[1].value)
-            return [dataclasses.replace(nests[0], value=value)]
     settled = nests[:-1] if nests and not nests[-1].axes else nests
     if not branch.condition.buffers.isdisjoint(buffers_written(*settled)):
         return None
@@ -156,14 +178,10 @@ def _absorb(loop: For, grown: set[Buffer], kernel: Kernel) -> Body | None:
     nests = [stmt for stmt in parts if isinstance(stmt, Nest)]
     if not loop.extent.buffers.isdisjoint(buffers_written(*nests)):
         return None
-    length, outer = _static_length(loop, nests), None
-    if length is None:
-        if not nests or not all(nest.site.auto_copy and not nest.tiles() for nest in nests):
-            return None
-        length = 1 << max((_STRIP // max(nest.points for nest in nests)).bit_length() - 1, 0)
-        outer = var(f"{loop.var.value}_strip", loop.var.dtype, 0, loop.var.hi // length)
+    if (length := static_length(loop, nests)) is None:
+        return None
     axis = var(loop.var.value, "int32", 0, length - 1)
-    position = ops.cast(axis, loop.var.dtype) + (outer * length if outer else 0)
+    position = ops.cast(axis, loop.var.dtype)
     inside = ops.lt(position, loop.extent)
     body = substituted(parts, {loop.var: position})
     tiles = []
@@ -176,18 +194,15 @@ def _absorb(loop: For, grown: set[Buffer], kernel: Kernel) -> Body | None:
     if not _any_order(axis, [_guarded(nest, inside) for nest in nests], kernel):
         return None
     grown.update(tiles)
-    body = tuple(
+    return tuple(
         dataclasses.replace(_guarded(s, inside), axes=(axis, *s.axes)) if isinstance(s, Nest) else s
         for s in body
     )
-    if outer:
-        return (For(outer, (loop.extent + length - 1) // length, body=body, site=loop.site),)
-    return body
 
 
-def _static_length(loop: For, nests: list[Nest]) -> int | None:
+def static_length(loop: For, nests: list[Nest]) -> int | None:
     """The most iterations that the loop can run: its own bound, or a tile's that it indexes."""
-    if loop.extent.hi <= (_LONGEST_AXIS if loop.extent.is_const else _STRIP):
+    if loop.extent.hi <= (_LONGEST_AXIS if loop.extent.is_const else _LONGEST_BOUND):
         return loop.extent.hi
     accesses = [a for n in nests if n.guard is ops.TRUE for a in (n.target, *_always_read(n))]
     tiles = [access for access in accesses if access.value.scope != "global"]
@@ -210,15 +225,19 @@ def _any_order(axis: Expr, nests: list[Nest], kernel: Kernel) -> bool:
             spatial.append(buffer)
         elif as_reduction(users[0]) is None:
             return False
-    loop = (For(axis, const(axis.extent), body=tuple(nests)),)
-    own = Region(loop, spatial, scalars=kernel.scalars)
-    # Threads that run together can pass data from one iteration to the next through memory.
-    registers = {b for b in buffers_read(*nests) if b.in_registers}
-    units = tuple(kernel.units.values())
-    together = own
+    return not meeting_buffers(For(axis, const(axis.extent), body=tuple(nests)), spatial, kernel)
+
+
+def meeting_buffers(loop: For, buffers: list[Buffer], kernel: Kernel) -> list[Buffer]:
+    """Those in which one iteration may touch an element that another writes."""
+    own = together = Region((loop,), buffers, scalars=kernel.scalars)
     if kernel.lockstep:
-        together = Region(loop, spatial, units, registers, lockstep=True, scalars=kernel.scalars)
-    return not any(
-        may_meet(own if buffer.in_registers else together, buffer, [axis], trust_scatters=True)
-        for buffer in spatial
-    )
+        # Threads that run together can pass data from one iteration to the next through memory.
+        registers = {b for b in buffers_read(*statements(loop.body)) if b.in_registers}
+        units = tuple(kernel.units.values())
+        together = Region((loop,), buffers, units, registers, lockstep=True, scalars=kernel.scalars)
+    return [
+        buffer
+        for buffer in buffers
+        if may_meet(own if buffer.in_registers else together, buffer, [loop.var], True)
+    ]

@@ -10,11 +10,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from memhammer.frontend.analysis import implies
 from memhammer.frontend.checks import check_tile_sizes
 from memhammer.frontend.kernel import Kernel, Nest
-from memhammer.frontend.reductions import as_reduction, identity
+from memhammer.frontend.reductions import as_reduction
 from memhammer.ir import ops
 from memhammer.ir.expr import Buffer, Expr, const, terms, var
 from memhammer.ir.rewrite import join_digits, substitute, transform, walk
 from memhammer.ir.stmt import Alloc, Body, For, If, Stmt, rewrite, with_exprs
+from memhammer.ir.updates import identity
 
 # Points that one unit unrolls. A larger nest becomes a loop, where its tiles allow that.
 _WAVE_POINTS = 1 << 14
@@ -93,6 +94,7 @@ def _limited(nest: Nest, kernel: Kernel) -> Iterator[Stmt]:
     fixed = {v for tile in nest.tiles() for v in tile.vars}
     free = [axis for axis in nest.axes if axis not in fixed]
     most = _THREAD_POINTS if kernel.per_thread else _WAVE_POINTS
+    most *= max(kernel.threads // 128, 1)
     reduced = nest.reduced_axes
     if kernel.runs_in_one_thread(nest) and not fixed:
         most = _ONE_THREAD_POINTS

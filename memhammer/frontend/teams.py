@@ -13,7 +13,6 @@ from memhammer.frontend.analysis import (
     may_meet,
     meetings,
 )
-from memhammer.frontend.checks import check_workgroups
 from memhammer.frontend.clashes import Clash, resolve
 from memhammer.frontend.kernel import Kernel, Nest, Phase, Team
 from memhammer.frontend.variance import Causes, Variance
@@ -35,7 +34,6 @@ from memhammer.ir.stmt import (
 
 
 def assign_teams(kernel: Kernel) -> Kernel:
-    check_workgroups(kernel)
     while True:
         teams = _Teams(kernel)
         body = teams.visit(kernel.body, kernel.function.assumptions)
@@ -137,7 +135,8 @@ class _Teams:
         if repeated and fresh:
             return False
         confined = not trusts and all(stmt in variance.control for stmt in self.users[buffer])
-        clash = Clash(phase, region, buffer, confined, fresh, repeated)
+        commutes = not any(write.stmt in common for write in writes)
+        clash = Clash(phase, region, buffer, confined, fresh, repeated, commutes)
         if flows(region, buffer, units, trusts):
             self.clashes.append(clash)
             return False

@@ -34,6 +34,8 @@ QUAD_BROADCAST = "quad_broadcast"  # (word, constant) the word of lane & ~3 | co
 SHUFFLE_ACTIVE = "shuffle_active"  # (word, lane) where some lanes may be elsewhere, and give junk
 ANY = "any"  # (bool) whether it holds in any lane
 
+ATOMIC = "atomic"  # (address, contribution, position in `updates.ATOMIC_OPS`) element by element
+
 COPY_ASYNC = "copy_async"  # (shared address, global address, bytes, bool) zeros where false
 # (shared address, global address, elements past it, bool) The same for 16 bytes, where the lanes'
 # shared addresses are consecutive and their global address is one.

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from memhammer.ir import dtypes
+from memhammer.ir import dtypes, intrinsics
 from memhammer.ir.expr import Buffer, Expr
-from memhammer.ir.stmt import Alloc, Body, Effect, For, Function, statements
+from memhammer.ir.stmt import Alloc, Body, Effect, For, Function, buffers_written, statements
 
 ARCH = "memhammer.arch"
 SIGNATURE = "memhammer.signature"
@@ -19,6 +19,15 @@ def symbols_of(function: Function) -> list[Expr]:
     buffers = [param for param in function.params if isinstance(param, Buffer)]
     sizes = (size for buffer in buffers for size in (*buffer.shape, *buffer.strides))
     return [s for s in dict.fromkeys(sizes) if s.op == "var" and s not in function.params]
+
+
+def memory_written(body: Body) -> set[Buffer]:
+    """By the stores and atomics of per-thread code."""
+    inner = list(statements(body))
+    calls = (stmt.value for stmt in inner if isinstance(stmt, Effect))
+    return buffers_written(*inner) | {
+        c.args[0].value for c in calls if c.value == intrinsics.ATOMIC
+    }
 
 
 @dataclass(frozen=True)

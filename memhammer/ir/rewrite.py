@@ -114,6 +114,10 @@ def replace_loads(expr: Expr, buffer: Buffer, make: Callable[[tuple[Expr, ...]],
     )
 
 
+def replace_load(expr: Expr, load: Expr, new: Expr) -> Expr:
+    return transform(expr, lambda e: new if e is load else e, lambda e: load.value in e.buffers)
+
+
 def _digits(atom: Expr) -> tuple[Expr, int, int] | None:
     """An atom as (source, low, size): `source // low % size`, where size 0 is no limit."""
     size = 0

@@ -27,6 +27,7 @@ class Site:
     vector_bytes: int = 16
     local_stage: bool = False
     keep_subnormals: bool = False
+    atomic: bool = False  # others may update its elements of memory at the same time
     reduces_threads: bool = False  # the block has a reduction axis that is bound to threads
 
     def error(self, cause: str, fix: str, buffer: Buffer | None = None) -> CompileError:

@@ -39,6 +39,11 @@ class LaneLayout:
         """The bits of a coordinate that the lane number sets."""
         return sum(1 << bit[1] for bit in self.bits if bit and bit[0] == dim)
 
+    @property
+    def copies(self) -> int:
+        """The lane bits that set nothing."""
+        return sum(1 << lane for lane, bit in enumerate(self.bits) if bit is None)
+
     def run(self, dim: int) -> int:
         """How many consecutive coordinates stay in one lane."""
         mask = self.mask(dim)

@@ -10,6 +10,7 @@ from memhammer.arch import Arch
 from memhammer.frontend.checks import check_tile_sizes
 from memhammer.ir import dtypes, ops
 from memhammer.ir.expr import Buffer, Expr, const
+from memhammer.ir.offsets import global_offset
 from memhammer.ir.rewrite import join_digits
 from memhammer.ir.stmt import (
     Alloc,
@@ -22,7 +23,6 @@ from memhammer.ir.stmt import (
 )
 from memhammer.lower.context import flat_argument
 from memhammer.plan import MOST_REGISTERS, lds
-from memhammer.plan.vectors import global_offset
 
 _ALIGN = 16
 

@@ -7,25 +7,22 @@ from collections.abc import Hashable, Mapping, Sequence
 
 from memhammer.ir import dtypes, ops
 from memhammer.ir.expr import Buffer, Expr, const, var
+from memhammer.ir.offsets import global_offset
 from memhammer.ir.probes import ProbeBuffer
 from memhammer.ir.stmt import statements
 from memhammer.lower.addresses import shared_offset, slot_offset
 from memhammer.lower.emitter import Emitter
 from memhammer.lower.registers import Registers
+from memhammer.lower.waves import Waves
 from memhammer.plan import Plan
 from memhammer.plan.effects import effects
 from memhammer.plan.steps import Product
-from memhammer.plan.vectors import global_offset
 
 
 class Context:
     def __init__(self, plan: Plan) -> None:
         self.plan, self.threads, self.emitter = plan, plan.threads, Emitter()
         self.written = {buffer for buffer, writes in effects(*statements(plan.body)) if writes}
-        self.registers = {
-            tile: Registers(tile, placed, self.emitter, plan.threads)
-            for tile, placed in plan.registers.items()
-        }
         self.flat = {
             buffer: Buffer(
                 buffer.name,
@@ -35,6 +32,10 @@ class Context:
                 offset=tile.offset,
             )
             for buffer, tile in plan.shared.items()
+        }
+        self.waves = Waves(self.emitter, plan.threads, plan.exchange and self.flat[plan.exchange])
+        self.registers = {
+            tile: Registers(tile, placed, self.waves) for tile, placed in plan.registers.items()
         }
         probes = (buffer for buffer in self.written if isinstance(buffer, ProbeBuffer))
         for param in (*plan.kernel.function.params, *probes):

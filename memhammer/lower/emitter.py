@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping
 
 from memhammer.ir import ops
 from memhammer.ir.expr import Buffer, Expr, const, var, var_like
@@ -47,6 +47,10 @@ class Emitter:
         elif load not in self._known:
             self._known[load] = self.bind(load, name)
         return self._known[load] or const(0, load.dtype)
+
+    def remember(self, values: Mapping[Expr, Expr]) -> None:
+        """`read` gives these values for these keys, wherever this code has run."""
+        self._known.update(values)
 
     def peek(self, register: Expr) -> Expr | None:
         return self._known.get(register)

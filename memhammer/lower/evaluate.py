@@ -7,13 +7,16 @@ import itertools
 from collections.abc import Hashable, Iterable, Mapping
 
 from memhammer.frontend import Nest
+from memhammer.frontend.scans import scanned_by
 from memhammer.ir import dtypes, ops
 from memhammer.ir.expr import Buffer, Expr, const
 from memhammer.ir.rewrite import substitute
 from memhammer.ir.stmt import Site
 from memhammer.lower import functions
 from memhammer.lower.context import Context
-from memhammer.plan.steps import Access, Variant, Work
+from memhammer.lower.registers import Registers
+from memhammer.lower.scans import scan
+from memhammer.plan.steps import Access, RegisterTile, Variant, Work
 from memhammer.plan.threads import Batch, Offsets, ThreadMap
 from memhammer.plan.vectors import guarded_reads
 
@@ -60,6 +63,7 @@ class Evaluator:
         self._values: dict[Hashable, Expr] = {}
         self._vectors: dict[Hashable, Expr] = {}
         self._axes = functools.cache(self._axes_of)
+        self._scanned = functools.cache(self._scan)
 
     def _axes_of(self, expr: Expr) -> frozenset[Expr]:
         guard = self.reads[expr].guard.vars if expr in self.reads else ()
@@ -81,6 +85,9 @@ class Evaluator:
     def _compute(self, expr: Expr, batch: Batch, offsets: Offsets) -> Expr:
         if expr.op == "load" and not expr.value.in_registers:
             return self._memory(expr, batch, offsets)
+        if scanned_by(expr):
+            indices = [self.value(index, batch, offsets) for index in expr.args[0].args]
+            return self._scanned(expr).element(indices)
         if expr.op == "select":
             if self.variant.fills_itself(expr):
                 return self.value(expr.args[1], batch, offsets)
@@ -92,6 +99,15 @@ class Evaluator:
         if expr.op != "call":
             return ops.rebuild(expr, args)
         return functions.expand(expr.value, expr.dtype, args, self.site)
+
+    def _scan(self, call: Expr) -> Registers:
+        element, axis = call.args
+        terms = self.context.registers[element.value]
+        result = Registers(element.value, RegisterTile(terms.layout), self.context.waves)
+        # Only its values are used, so it never reaches a buffer.
+        values = scan(terms, element.args.index(axis), scanned_by(call))
+        self.context.emitter.remember({result.slots[name]: x for name, x in values.items()})
+        return result
 
     def _memory(self, element: Expr, batch: Batch, offsets: Offsets) -> Expr:
         if element in self.lookups:

@@ -241,7 +241,7 @@ def _summed_apart(
 ) -> None:
     """Integers are summed as floats or the reverse, so only this product's terms may take part."""
     buffer = dataclasses.replace(nest.buffer, dtype=dtype)
-    sums = Registers(buffer, RegisterTile(tile.layout), tile.emitter, tile.threads)
+    sums = Registers(buffer, RegisterTile(tile.layout), tile.waves)
     for name in sums.slots:
         sums.set(name, const(0, dtype))
     add_into(sums)

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from memhammer.frontend import Nest
-from memhammer.frontend.reductions import identity
 from memhammer.ir import intrinsics, ops
 from memhammer.ir.expr import Expr
+from memhammer.ir.updates import identity
 from memhammer.layout import LaneLayout
 from memhammer.lower.context import Context
 from memhammer.lower.evaluate import Evaluator, inside
-from memhammer.lower.registers import Registers, across_lanes
+from memhammer.lower.registers import Registers, across_lanes, across_threads
 from memhammer.lower.stores import partial_axes
 from memhammer.plan.partial_sums import crossing_lanes
 from memhammer.plan.products import half_factors
@@ -31,7 +31,7 @@ def accumulate(
     if kept == target.layout:
         add_into(target)
         return
-    aside = Registers(nest.buffer, RegisterTile(kept), context.emitter, context.threads)
+    aside = Registers(nest.buffer, RegisterTile(kept), context.waves)
     for name in aside.slots:
         aside.set(name, identity(nest.reduce, nest.buffer.dtype))
     add_into(aside)
@@ -79,19 +79,27 @@ def reduce(context: Context, work: Work, nest: Nest, evaluator: Evaluator) -> No
         return start or neutral
 
     def add_into(tile: Registers) -> None:
+        direct, results = crossing == tile.partial, []
         for name, terms in rows.items():
-            direct = crossing == tile.partial
             half = len(terms) // 4 * 2 if len(terms) >= _CHAIN and len(rows) <= 2 else len(terms)
             result = chain(tile.part(name) if direct else None, terms[:half])
             if terms[half:]:
                 result = ops.binary(op, result, chain(None, terms[half:]))
             if direct:
                 tile.set_part(name, result)
+            elif crossing & context.threads.wave_mask:
+                results.append(result)
             else:
-                result, old = across_lanes(emitter, op, result, crossing), tile.get(name)
-                if crossing and result.dtype == "int32" and not any(tile.layout.bits):
-                    # Integers steer branches and addresses, which are cheaper in scalar registers.
-                    result = ops.call(intrinsics.UNIFORM, "int32", result)
-                tile.set(name, result if old is neutral else ops.binary(op, old, result))
+                finish(tile, name, across_lanes(emitter, op, result, crossing))
+        wholes = across_threads(context.waves, op, results, crossing, layout) if results else ()
+        for name, whole in zip(rows, wholes, strict=False):
+            finish(tile, name, whole)
+
+    def finish(tile: Registers, name: Name, result: Expr) -> None:
+        old = tile.get(name)
+        if crossing and result.dtype == "int32" and not any(tile.layout.bits):
+            # Integers steer branches and addresses, which are cheaper in scalar registers.
+            result = ops.call(intrinsics.UNIFORM, "int32", result)
+        tile.set(name, result if old is neutral else ops.binary(op, old, result))
 
     accumulate(context, nest, layout, add_into)

@@ -7,29 +7,18 @@ from collections.abc import Callable, Sequence
 
 from memhammer.ir import dtypes, intrinsics, ops
 from memhammer.ir.expr import Buffer, Expr, const, total
+from memhammer.ir.updates import identity
+from memhammer.layout import LaneLayout
 from memhammer.lower.emitter import Emitter
-from memhammer.plan.conversions import candidates, is_in_place
+from memhammer.lower.waves import Waves, as_words, from_words
+from memhammer.plan.conversions import candidates, holding_lane, is_in_place
 from memhammer.plan.steps import RegisterTile
-from memhammer.plan.threads import Threads
 
 
 def exchange(emitter: Emitter, value: Expr, name: str, lane: Expr | int) -> Expr:
     """Shuffle a value of any type, one 32-bit word at a time."""
-
-    def move(word: Expr) -> Expr:
-        return emitter.read(ops.call(name, "int32", word, lane), "other")
-
-    size = dtypes.size(value.dtype)
-    if size == 4:
-        return ops.reinterpret(move(ops.reinterpret(value, "int32")), value.dtype)
-    if size == 8:
-        words = ops.reinterpret(value, "int32x2")
-        return ops.reinterpret(
-            ops.pack([move(ops.extract(words, i)) for i in range(2)]), value.dtype
-        )
-    bits = "bool" if value.dtype == "bool" else f"uint{8 * size}"
-    word = move(ops.cast(ops.reinterpret(value, bits), "int32"))
-    return ops.reinterpret(ops.cast(word, bits), value.dtype)
+    moved = [emitter.read(ops.call(name, "int32", word, lane), "other") for word in as_words(value)]
+    return from_words(moved, value.dtype)
 
 
 def across_lanes(emitter: Emitter, op: str, value: Expr, mask: int) -> Expr:
@@ -41,12 +30,31 @@ def across_lanes(emitter: Emitter, op: str, value: Expr, mask: int) -> Expr:
     return value
 
 
+def across_threads(
+    waves: Waves, op: str, values: Sequence[Expr], mask: int, layout: LaneLayout
+) -> list[Expr]:
+    """The same for several values of a tile with this layout, and for a mask with wave bits."""
+    emitter, wave_mask = waves.emitter, waves.threads.wave_mask
+    within = [across_lanes(emitter, op, value, mask & ~wave_mask) for value in values]
+    if not mask & wave_mask:
+        return within
+    gathered = waves.gather(
+        list(map(emitter.bind, within)),
+        mask & wave_mask,
+        layout.copies & ~(mask & wave_mask) | mask & ~wave_mask,
+    )
+    return [emitter.bind(ops.fold(op, parts)) for parts in gathered]
+
+
 class Registers:
-    def __init__(
-        self, tile: Buffer, placed: RegisterTile, emitter: Emitter, threads: Threads
-    ) -> None:
+    def __init__(self, tile: Buffer, placed: RegisterTile, waves: Waves) -> None:
         self.shape, self.layout, self.partial = tile.extents, placed.layout, placed.partial
-        self.emitter, self.threads = emitter, threads
+        self.op, self.waves, self.emitter, self.threads = (
+            placed.op,
+            waves,
+            waves.emitter,
+            waves.threads,
+        )
         names = list(self.layout.registers(self.shape))
         self.buffer = Buffer(tile.name, tile.dtype, (const(len(names)),), "local")
         self.slots = {name: ops.load(self.buffer, [const(i)]) for i, name in enumerate(names)}
@@ -59,11 +67,21 @@ class Registers:
         self.emitter.write(self.slots[name], value)
 
     def get(self, name: tuple[int, ...]) -> Expr:
-        return across_lanes(self.emitter, "add", self.part(name), self.partial)
+        if not self.partial & self.threads.wave_mask:
+            return across_lanes(self.emitter, self.op, self.part(name), self.partial)
+        keys = {
+            x: ops.call(f"{self.op}_{self.partial}", self.buffer.dtype, self.part(x))
+            for x in self.slots
+        }
+        if not self.emitter.peek(keys[name]):  # one exchange serves all registers
+            parts = [self.part(x) for x in self.slots]
+            wholes = across_threads(self.waves, self.op, parts, self.partial, self.layout)
+            self.emitter.remember(dict(zip(keys.values(), wholes, strict=True)))
+        return self.emitter.read(keys[name])
 
     def set(self, name: tuple[int, ...], value: Expr) -> None:
         first = self.threads.zero_in(self.partial)
-        self.set_part(name, ops.select(first, value, const(0, value.dtype)))
+        self.set_part(name, ops.select(first, value, identity(self.op, value.dtype)))
 
     def element(self, indices: Sequence[Expr]) -> Expr:
         """The element that each lane asks for, wherever it is."""
@@ -89,17 +107,18 @@ class Registers:
     def _fetcher(self, indices: Sequence[Expr]) -> Callable[[tuple[int, ...]], Expr]:
         """Reads a register from the lane that holds `indices`."""
         own = self.threads.lane_bits
-        pairs = zip(own, self.layout.bits, strict=True)
-        wanted = [indices[bit[0]] // (1 << bit[1]) % 2 if bit else mine for mine, bit in pairs]
+        wanted = holding_lane(self.layout, indices, self.threads)
         differing = [i for i, bit in enumerate(wanted) if bit is not own[i]]
 
         def move(value: Expr) -> Expr:
+            lane = total((bit, 1 << position) for position, bit in enumerate(wanted))
+            if 1 << max(differing) >= self.threads.wave:
+                return self.waves.fetch(value, lane)
             if len(differing) == 1:
                 (bit,) = differing
                 other = exchange(self.emitter, value, intrinsics.SHUFFLE_XOR, 1 << bit)
                 return ops.select(ops.eq(own[bit], wanted[bit]), value, other)
-            lane = total((bit, 1 << position) for position, bit in enumerate(wanted))
-            return exchange(self.emitter, value, intrinsics.SHUFFLE, lane)
+            return exchange(self.emitter, value, intrinsics.SHUFFLE, lane % self.threads.wave)
 
         def fetch(name: tuple[int, ...]) -> Expr:
             if not differing:

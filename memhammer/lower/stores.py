@@ -10,6 +10,7 @@ from memhammer.frontend import Nest, Team
 from memhammer.ir import intrinsics, ops
 from memhammer.ir.expr import Buffer, Expr, const
 from memhammer.ir.stmt import Effect, If, Stmt, Store
+from memhammer.ir.updates import ATOMIC_OPS
 from memhammer.lower.context import Context
 from memhammer.lower.evaluate import Evaluator, inside
 from memhammer.plan.partial_sums import is_rescaling
@@ -60,9 +61,7 @@ def vectors(access: Access) -> Iterator[tuple[Batch, dict[Expr, int]]]:
 
 def _writers(context: Context, work: Work) -> Expr:
     """Of the threads that hold the same result, the one that stores it."""
-    bits = work.map.layout.bits if work.map.layout else ()
-    copies = sum(1 << lane for lane, bit in enumerate(bits) if bit is None)
-    return context.threads.zero_in(copies)
+    return context.threads.zero_in(work.map.layout.copies if work.map.layout else 0)
 
 
 def _emit_guarded(context: Context, guarded: list[tuple[Expr, Stmt]]) -> None:
@@ -96,7 +95,11 @@ def _store_vectors(context: Context, work: Work, variant: Variant, evaluator: Ev
         )
         values = [evaluator.value(variant.nest.value, batch, point) for point in along]
         vector = ops.pack(values[::-1] if write.backwards else values)
-        pending.append((ops.all_of([writers, guard]), Store(buffer, (offset,), vector)))
+        store: Stmt = Store(buffer, (offset,), vector)
+        if work.atomic:
+            args = ops.address(buffer, offset), vector, ATOMIC_OPS.index(work.atomic)
+            store = Effect(ops.call(intrinsics.ATOMIC, "void", *args))
+        pending.append((ops.all_of([writers, guard]), store))
         if len(pending) == _IN_FLIGHT:
             _emit_guarded(context, pending)
     _emit_guarded(context, pending)

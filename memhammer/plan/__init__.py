@@ -7,7 +7,7 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 
 from memhammer.arch import Arch
-from memhammer.errors import CompileError
+from memhammer.errors import CompileError, CompileWarning
 from memhammer.frontend import Kernel, Nest
 from memhammer.ir.expr import Buffer
 from memhammer.ir.stmt import Alloc, Body, Control, For, Jump, Stmt, While, rewrite, statements
@@ -15,6 +15,7 @@ from memhammer.plan import boxes, consumers, hints, lds, shared, wgmma
 from memhammer.plan.barriers import Barriers, with_tests_inside
 from memhammer.plan.conversions import Conversions
 from memhammer.plan.effects import effects
+from memhammer.plan.exchange import with_exchange
 from memhammer.plan.forward import forward_fragments
 from memhammer.plan.layouts import Layouts, infer_layouts
 from memhammer.plan.lookahead import with_products_ahead
@@ -42,8 +43,15 @@ _RESIDENT_WAVES = 8  # that LDS should leave room for: two for each of four SIMD
 def make_plan(kernel: Kernel, arch: Arch) -> Plan:
     for improved in improved_kernels(kernel, arch):
         with contextlib.suppress(CompileError):  # it needs more LDS than the chip has
-            return _plan(improved, arch)
-    return _plan(kernel, arch)
+            return with_exchange(_plan(improved, arch))
+    try:
+        return with_exchange(_plan(kernel, arch))
+    except CompileError as error:
+        if kernel.threads <= arch.wave:
+            raise
+        cause = f"the workgroup has a single wave, because with more {error.cause}"
+        warning = CompileWarning(cause, error.fix, block=error.block, buffer=error.buffer)
+    return _plan(dataclasses.replace(kernel, threads=0, warnings=(*kernel.warnings, warning)), arch)
 
 
 def _plan(kernel: Kernel, arch: Arch) -> Plan:
@@ -72,7 +80,7 @@ def _plan(kernel: Kernel, arch: Arch) -> Plan:
     for nest, work in works.items():
         _check_unrolling(work)
         # Under a running wgmma the multiplications are free, and a branch is not.
-        if nests[nest] and not wgmmas:
+        if nests[nest] and not wgmmas and not threads.wave_mask:
             works[nest] = with_skip(work, nests, registers)
     body = rewrite(body, lambda stmt: [works[stmt] if isinstance(stmt, Nest) else stmt])
     depths = {work: nests[nest] for nest, work in works.items()}
@@ -162,7 +170,7 @@ def _divergent(body: Body) -> set[Stmt]:
 def _register_tiles(body: Body, layouts: Layouts) -> dict[Buffer, RegisterTile]:
     partial = find_partial_sums(body, layouts)
     tiles = [buffer for buffer in _allocated(body) if buffer.in_registers]
-    return {tile: RegisterTile(layouts.of(tile), partial.get(tile, 0)) for tile in tiles}
+    return {tile: RegisterTile(layouts.of(tile), *partial.get(tile, ())) for tile in tiles}
 
 
 def _check_sizes(body: Body, lane_bits: int) -> None:

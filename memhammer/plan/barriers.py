@@ -38,7 +38,8 @@ class _Touch:
     buffer: Buffer
     writes: bool
     own: bool  # to the wave's own part of the buffer
-    repeatable: Stmt | None  # set if this step, run again, gives no element to another thread
+    # The step, if it gives no element to another thread when run again; or an atomic's operation.
+    repeatable: Stmt | str | None
     settled: bool = False  # the wave's own lanes have met since
 
 
@@ -85,8 +86,14 @@ class Barriers:
         works = stmt.works if isinstance(stmt, Ahead) else [stmt] if isinstance(stmt, Work) else []
         together = any(work.nest.team is Team.WORKGROUP for work in works)
         repeatable = stmt if isinstance(stmt, Work) and self._repeatable(stmt, scope) else None
+        commutes = stmt.atomic if isinstance(stmt, Work) else ""
         return frozenset(
-            _Touch(buffer, writes, buffer in scope.owned and not together, repeatable)
+            _Touch(
+                buffer,
+                writes,
+                buffer in scope.owned and not together,
+                commutes * writes or repeatable,
+            )
             for buffer, writes in effects(stmt)
             if buffer in self.written and not buffer.in_registers
         )
@@ -119,7 +126,7 @@ class Barriers:
             for old in state:
                 if not (old.writes or new.writes) or not self._overlap(old.buffer, new.buffer):
                     continue
-                if old.buffer is new.buffer and new.repeatable and old.repeatable is new.repeatable:
+                if old.buffer is new.buffer and new.repeatable and old.repeatable == new.repeatable:
                     continue
                 if old.buffer is new.buffer and old.own and new.own:
                     strength = 0 if old.settled or self.per_thread else 1

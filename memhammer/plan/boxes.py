@@ -12,11 +12,12 @@ from collections.abc import Mapping, Set
 from memhammer.frontend import Nest
 from memhammer.ir import dtypes, ops
 from memhammer.ir.expr import Buffer, Expr, const, terms, var, widened
+from memhammer.ir.offsets import global_offset
 from memhammer.ir.rewrite import join_digits, substitute, walk
 from memhammer.ir.stmt import Stmt
 from memhammer.plan import wgmma
 from memhammer.plan.steps import Ahead, Box, SharedTile, Variant
-from memhammer.plan.vectors import WIDEST, global_offset
+from memhammer.plan.vectors import WIDEST
 
 _MOST_ROWS = 256
 _HOST_KNOWS = ("const", "var", "sum", "mul", "cast")  # how to compute a stride from these

@@ -13,9 +13,10 @@ import numpy as np
 
 from memhammer.arch import Arch
 from memhammer.frontend import Nest
+from memhammer.frontend.scans import scanned_by
 from memhammer.ir import dtypes, ops, sample
 from memhammer.ir.expr import Buffer, Expr, const, var
-from memhammer.ir.rewrite import loads, substitute, transform
+from memhammer.ir.rewrite import loads, substitute, transform, walk
 from memhammer.ir.stmt import Alloc, Body, Stmt, rewrite, with_exprs
 from memhammer.layout import LaneLayout
 from memhammer.plan import products
@@ -37,6 +38,18 @@ def is_in_place(layout: LaneLayout, indices: Sequence[Expr], threads: Threads) -
     """Whether each lane finds the element in the same register of its own."""
     names = (index - threads.start(layout, dim) for dim, index in enumerate(indices))
     return all(name.is_const and not name.value & layout.mask(d) for d, name in enumerate(names))
+
+
+def holding_lane(layout: LaneLayout, indices: Sequence[Expr], threads: Threads) -> list[Expr]:
+    """The bits of the nearest lane that holds the element."""
+    pairs = zip(threads.lane_bits, layout.bits, strict=True)
+    return [indices[bit[0]] // (1 << bit[1]) % 2 if bit else own for own, bit in pairs]
+
+
+def differing_lanes(layout: LaneLayout, indices: Sequence[Expr], threads: Threads) -> int:
+    """The bits in which that lane may differ from the one that asks."""
+    pairs = zip(holding_lane(layout, indices, threads), threads.lane_bits, strict=True)
+    return sum(1 << position for position, (bit, own) in enumerate(pairs) if bit is not own)
 
 
 def parts_of(nest: Nest, layouts: Layouts) -> list[tuple[LaneLayout, tuple[Expr, ...]]]:
@@ -66,7 +79,8 @@ class Conversions:
         for layout, exprs in parts_of(stmt, self.layouts):
             dealt = lane_map(stmt.axes, layout, self.threads)
             point = dealt.batches[0].at({axis: first[0] for axis, first in dealt.offsets.items()})
-            for access in loads(*exprs):
+            scanned = {part.args[0] for part in walk(*exprs) if scanned_by(part)}
+            for access in (access for access in loads(*exprs) if access not in scanned):
                 if access.value.in_registers and not access.vars.isdisjoint(stmt.axes):
                     yield from self._bridge(stmt, access, point, moved)
         if not moved:
@@ -90,7 +104,9 @@ class Conversions:
             return
         pairs = enumerate(zip(indices, tile.extents, strict=True))
         cost = math.prod(len(candidates(layout, d, i, n, self.threads.lane)) for d, (i, n) in pairs)
-        waves = self.threads.count // self.arch.wave
+        waves = self.threads.count >> len(self.threads.lane_bits)
+        if differing_lanes(layout, indices, self.threads) & self.threads.wave_mask:
+            cost += _MOST_SHUFFLES
         fits = waves * tile.count * dtypes.size(tile.dtype) <= self.arch.lds_bytes // 4
         through_shared = cost > _MOST_SHUFFLES and fits and tile is not nest.buffer
         way = "through shared memory" if through_shared else "by shuffles"
@@ -101,7 +117,7 @@ class Conversions:
             )
             axes = tuple(var(f"x{dim}", "int32", 0, n - 1) for dim, n in enumerate(tile.extents))
             site = dataclasses.replace(nest.site, auto_copy=False, local_stage=False)
-            self.scratch.add(scratch)
+            self.scratch |= set() if self.threads.wave_mask else {scratch}
             moved[access] = ops.load(scratch, (self.threads.unit, *access.args))
             yield Alloc(scratch, site=site)
             yield Nest(scratch, (self.threads.unit, *axes), ops.load(tile, axes), axes, site=site)

@@ -10,11 +10,11 @@ from memhammer.arch import Arch
 from memhammer.frontend import Team
 from memhammer.ir import dtypes
 from memhammer.ir.expr import Expr, from_terms, terms
+from memhammer.ir.offsets import global_offset
 from memhammer.ir.rewrite import loads, substitute
 from memhammer.layout import Layout
 from memhammer.plan.steps import Access, Variant
 from memhammer.plan.threads import Threads
-from memhammer.plan.vectors import global_offset
 
 _MOST_OFFSET = 1 << 31  # bytes
 

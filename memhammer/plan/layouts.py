@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 from memhammer.arch import Arch, Fragment
 from memhammer.frontend import Nest
+from memhammer.frontend.kernel import Held
 from memhammer.ir import dtypes, ops
 from memhammer.ir.expr import Buffer, Expr, terms
 from memhammer.ir.rewrite import loads
@@ -165,8 +166,12 @@ class Layouts:
 
     def seed(self) -> bool:
         """Choose a layout for the hottest nest that still has a tile without one."""
+
         # Between equals, a reduction has more to lose than the copy that feeds it.
-        for nest in sorted(self.nests, key=lambda n: (-self.nests[n], -n.points, not n.reduce)):
+        def urgency(nest: Nest) -> tuple[int, ...]:
+            return -self.nests[nest], -nest.points, *_pull_of_memory(nest), not nest.reduce
+
+        for nest in sorted(self.nests, key=urgency):
             if fresh := [tile for tile in nest.tiles() if tile.value not in self.tiles]:
                 if layout := _outer_product(nest, self.lane_bits):
                     return self._give(nest, layout, nest.tiles())
@@ -219,6 +224,17 @@ class Layouts:
         return [in_tile[bit] for bit in order[skipped:] if bit in in_tile], line
 
 
+def _pull_of_memory(nest: Nest) -> tuple[int, int]:
+    """Lowest for a tile of the compiler's own that is loaded in the widest vectors of the widest
+    elements. Narrower elements are then coalesced too."""
+    if not isinstance(nest.buffer, Held) or not (memory := _main_access(nest)):
+        return 0, 0
+    inner, size = {memory.value: len(memory.args) - 1}, dtypes.size(memory.dtype)
+    axis = vectors.fastest_axis(memory, nest.axes, inner) or nest.axes[-1]
+    most = vectors.widest(memory.value, nest)
+    return -vectors.provable_width(memory, ops.TRUE, axis, most, inner)[0] * size, -size
+
+
 def _is_padded(access: Expr, bit: Bit) -> bool:
     """Whether lanes on this bit would reach past the tile's edge."""
     return bool(access.value.extents[bit[0]] % (2 << bit[1]))
@@ -251,6 +267,7 @@ def _outer_product(nest: Nest, lane_bits: int) -> LaneLayout | None:
         return None
     order = []
     for dim, count in ((kept[-1], (lane_bits + 1) // 2), (kept[-2], lane_bits // 2)):
+        count = min(count, nest.axes[dim].hi.bit_length())
         first = min(2, nest.axes[dim].hi.bit_length() - count)
         order += [(dim, first + bit) for bit in range(count)]
     return _lanes_on(order, lane_bits)

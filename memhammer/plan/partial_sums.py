@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from memhammer.frontend import Nest
+from memhammer.frontend.kernel import Accumulator
 from memhammer.ir import dtypes
 from memhammer.ir.expr import Buffer
 from memhammer.ir.stmt import Alloc, Body, For, Stmt, While, buffers_read, statements
@@ -25,21 +26,24 @@ def is_rescaling(nest: Nest) -> bool:
     return scales and not any(nest.buffer in expr.buffers for expr in (*others, nest.guard))
 
 
-def find_partial_sums(body: Body, layouts: Layouts) -> dict[Buffer, int]:
-    """Tiles that a loop only adds to and rescales, with the lane bits that their sums cross.
+def find_partial_sums(body: Body, layouts: Layouts) -> dict[Buffer, tuple[int, str]]:
+    """Tiles that a loop only reduces into and rescales, with the lane bits that their reductions
+    cross, and the operation.
 
     Each part of such a tile is rescaled alone, so no factor may be infinite.
     """
-    masks: dict[Buffer, set[int]] = {}
+    masks: dict[Buffer, set[tuple[int, str]]] = {}
     for nest in statements(body):
         if isinstance(nest, Nest) and nest.reduce:
             layout = layouts.iteration(nest)
             in_place = project(layout, nest.target, nest.axes) == layouts.of(nest.buffer)
             # Integers are added up at once, so that they can stay in scalar registers.
             adds = nest.reduce == "add" and dtypes.is_float(nest.buffer.dtype)
-            plain = adds and in_place and nest not in layouts.tilings
-            masks.setdefault(nest.buffer, set()).add(crossing_lanes(nest, layout) if plain else 0)
-    found = {tile: mask for tile, (mask, *others) in masks.items() if mask and not others}
+            waits = adds or isinstance(nest.buffer, Accumulator)
+            plain = waits and in_place and nest not in layouts.tilings
+            mask = crossing_lanes(nest, layout) if plain else 0
+            masks.setdefault(nest.buffer, set()).add((mask, nest.reduce))
+    found = {tile: kind for tile, (kind, *others) in masks.items() if kind[0] and not others}
     rescalings = [s for s in statements(body) if isinstance(s, Nest) and is_rescaling(s)]
     if any(nest.buffer in found for nest in rescalings):
         for nest in set(rescalings) - finite_factors(body):
@@ -54,4 +58,4 @@ def find_partial_sums(body: Body, layouts: Layouts) -> dict[Buffer, int]:
         sums = [nest for nest in updates if nest.reduce]
         return bool(sums) and len(users) == sum(bool(n.reduce) or is_rescaling(n) for n in updates)
 
-    return {tile: mask for tile, mask in found.items() if any(defers(tile, loop) for loop in loops)}
+    return {tile: kind for tile, kind in found.items() if any(defers(tile, loop) for loop in loops)}

@@ -46,7 +46,7 @@ class CannotProduce(Exception):
 def producer_threads(consumers: Threads) -> Threads:
     """One warpgroup, the least that can give its registers away."""
     wave = var("producer", "int32", 0, wgmma.WAVES - 1)
-    return Threads({"threadIdx.x": consumers.lane, "threadIdx.y": wave}, per_thread=False)
+    return Threads({"threadIdx.x": consumers.lane, "threadIdx.y": wave}, False, consumers.wave)
 
 
 @dataclass(frozen=True)

@@ -83,6 +83,7 @@ class Work(Stmt):
     variants: tuple[Variant, ...]
     held: frozenset[Expr] = frozenset()  # reads that an earlier step left in registers
     skipped_if_one: Expr | None = None  # the factor of a rescaling that is seldom needed
+    atomic: str = ""  # the operation by which memory takes the nest's value in
 
     @property
     def nest(self) -> Nest:
@@ -200,7 +201,8 @@ class Roles:
 @dataclass(frozen=True)
 class RegisterTile:
     layout: LaneLayout
-    partial: int = 0  # lane bits over which it holds parts of a sum that is not yet added up
+    partial: int = 0  # lane bits over which it holds parts that are not yet combined
+    op: str = "add"  # that combines them
 
 
 @dataclass(frozen=True)
@@ -226,6 +228,7 @@ class Plan:
     notes: tuple[str, ...]  # conversions and other costs that the author may want to know of
     warnings: tuple[CompileWarning, ...]
     roles: Roles | None = None
+    exchange: Buffer | None = None  # the shared tile through which a wide wave's lanes pass words
 
     def threads_of(self, dealt: ThreadMap) -> Threads:
         """The producers, if the map deals its points to them, or else the program's own threads."""

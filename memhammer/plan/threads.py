@@ -23,11 +23,13 @@ Offsets = Mapping[Expr, int]
 class Threads:
     indices: Mapping[str, Expr]  # "threadIdx.x": variable
     per_thread: bool  # the program binds threadIdx.x, so no statement is spread over lanes
+    wave: int
 
     @staticmethod
     def of(kernel: Kernel, arch: Arch) -> Threads:
-        indices = {"threadIdx.x": var("lane", "int32", 0, arch.wave - 1), **kernel.units}
-        threads = Threads(indices, kernel.per_thread)
+        """Where the compiler picks the waves, all their lanes count as those of one wide wave."""
+        lane = var("lane", "int32", 0, max(arch.wave, kernel.threads) - 1)
+        threads = Threads({"threadIdx.x": lane, **kernel.units}, kernel.per_thread, arch.wave)
         if threads.count > arch.max_threads:
             raise CompileError(
                 f"a workgroup has {threads.count} threads, "
@@ -50,6 +52,11 @@ class Threads:
         """Indices are built from single bits, which keeps lane arithmetic linear."""
         count = 0 if self.per_thread else self.lane.hi.bit_length()
         return tuple(self.lane // (1 << bit) % 2 for bit in range(count))
+
+    @property
+    def wave_mask(self) -> int:
+        """The lane bits that tell the chip's waves apart. Only LDS leads across those."""
+        return (1 << len(self.lane_bits)) - 1 & -self.wave
 
     @property
     def units(self) -> tuple[Expr, ...]:

@@ -10,7 +10,8 @@ from collections.abc import Mapping, Sequence
 from memhammer.arch import CollectiveLoad
 from memhammer.frontend import Nest
 from memhammer.ir import dtypes, ops, sample
-from memhammer.ir.expr import Buffer, Expr, const, remembered, total, var
+from memhammer.ir.expr import Buffer, Expr, total, var
+from memhammer.ir.offsets import global_offset, is_multiple
 from memhammer.ir.rewrite import guarded_loads, is_inside, loads, substitute
 from memhammer.layout import LaneLayout
 from memhammer.plan.steps import Access, AxisBit, Collective
@@ -19,28 +20,6 @@ from memhammer.plan.threads import Batch, ThreadMap, Threads
 WIDEST = 16  # bytes
 _FAR = 1 << 40  # the stride of an axis that steps through a table
 InnerDims = Mapping[Buffer, int]
-
-
-def global_offset(buffer: Buffer, indices: Sequence[Expr]) -> Expr:
-    """In elements; int64 unless the whole buffer is known to be smaller than 2 GiB."""
-    strides, dtype = _global_strides(buffer)
-    pairs = zip(indices, strides, strict=True)
-    return total([(ops.as_index(i, dtype) * stride, 1) for i, stride in pairs], dtype)
-
-
-@remembered
-def _global_strides(buffer: Buffer) -> tuple[list[Expr], str]:
-    strides: list[Expr] = []
-    step = const(1, "int64")
-    for size in reversed(buffer.shape):
-        strides.insert(0, step)
-        step *= ops.cast(size, "int64")
-    strides = [ops.cast(stride, "int64") for stride in buffer.strides] or strides
-    sizes = (ops.cast(size, "int64") - 1 for size in buffer.shape)
-    last = total(((n * stride, 1) for n, stride in zip(sizes, strides, strict=True)), "int64")
-    small = last.is_const and abs(last.value) * dtypes.size(buffer.dtype) < 1 << 31
-    dtype = "int32" if small else "int64"
-    return [ops.cast(stride, dtype) for stride in strides], dtype
 
 
 def stride_along(element: Expr, axis: Expr, inner: InnerDims) -> int:
@@ -131,7 +110,7 @@ def _obstacle(element: Expr, guard: Expr, axis: Expr, width: int, inner: int) ->
         return f"the extent {axis.extent} is no multiple of {width}", False
     if buffer.align < width * dtypes.size(buffer.dtype) and buffer.scope == "global":
         return f"the buffer is declared with align={buffer.align}", False
-    if first.multiple % width:
+    if not is_multiple(first, width):
         return f"the offset is not known to be a multiple of {width}", False
     if within in substitute(guard, values).vars:
         return "the guard can change inside a vector", False
@@ -164,7 +143,9 @@ def with_collective(
     """The access as a collective load, if one fits its layout and brings more at a time."""
     layout, axis = access.map.layout, access.axis
     fits = access.buffer.scope == "shared"
-    if not (fits and layout and axis and access.guard is ops.TRUE and not access.writes):
+    if threads.wave_mask or not (
+        fits and layout and axis and access.guard is ops.TRUE and not access.writes
+    ):
         return access
     for load in (x for x in loads if x.element_bytes == dtypes.size(access.buffer.dtype)):
         run = 1 << len(load.element)

@@ -14,11 +14,12 @@ from memhammer.ir import dtypes, ops
 from memhammer.ir.expr import Expr
 from memhammer.ir.rewrite import loads
 from memhammer.plan import products, vectors, wgmma
+from memhammer.plan.atomics import as_contribution
 from memhammer.plan.conversions import parts_of
 from memhammer.plan.edges import interior
 from memhammer.plan.layouts import Layouts
 from memhammer.plan.steps import Access, Product, Tiling, Variant, Work
-from memhammer.plan.threads import Digit, ThreadMap, Threads, digit_map, lane_map
+from memhammer.plan.threads import Batch, Digit, ThreadMap, Threads, digit_map, lane_map
 from memhammer.plan.vectors import InnerDims
 
 _LINE_BYTES = 128  # of global memory that neighbouring lanes should cover together
@@ -36,12 +37,14 @@ class Dealer:
     ) -> Work:
         """`in_step` says that all waves reach the nest together."""
         tiling = self.layouts.tilings.get(nest)
+        nest, atomic = as_contribution(nest, self.arch)
         condition, inside = interior(nest) or (ops.FALSE, nest)
         if tiling:
             layout = products.fragment_layout(tiling, tiling.instruction.d, nest.axes)
             dealt = lane_map(nest.axes, layout, self.threads)
         elif nest.buffer.in_registers or nest.tiles():
             dealt = lane_map(nest.axes, self.layouts.iteration(nest), self.threads)
+            dealt = dealt if nest.buffer.in_registers else self._by_one_wave(dealt)
         else:
             dealt = copy_map or self._copy_map(inside)
         variants: tuple[Variant, ...] = (self._variant(ops.TRUE, nest, dealt, tiling),)
@@ -51,7 +54,7 @@ class Dealer:
             if wider or (in_loop and dealt.count > 2):
                 variants = (fast, *variants)
         if not tiling:
-            return Work(dealt, variants, site=nest.site)
+            return Work(dealt, variants, site=nest.site, atomic=atomic)
         is_wgmma = a_in_shared = False
         if in_step and wgmma.suits(nest, tiling, self.threads, self.arch):
             is_wgmma, a_in_shared = wgmma.operands(nest, tiling, self.threads, self.inner)
@@ -67,6 +70,12 @@ class Dealer:
             is_wgmma=is_wgmma,
             a_in_shared=a_in_shared,
         )
+
+    def _by_one_wave(self, dealt: ThreadMap) -> ThreadMap:
+        """Of the chip's waves that hold the same points, the others must not even read."""
+        copies = dealt.layout.copies if dealt.layout else 0
+        first = Batch(dealt.batches[0].start, self.threads.zero_in(copies & self.threads.wave_mask))
+        return dataclasses.replace(dealt, batches=(first,))
 
     def _variant(
         self, condition: Expr, nest: Nest, dealt: ThreadMap, tiling: Tiling | None

@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 from memhammer.frontend import Team
 from memhammer.ir import dtypes, ops, sample
 from memhammer.ir.expr import Expr
+from memhammer.ir.offsets import global_offset
 from memhammer.ir.sample import Points
 from memhammer.plan import Plan
 from memhammer.plan.shared import instruction_starts
 from memhammer.plan.steps import Access
 from memhammer.plan.threads import Threads
-from memhammer.plan.vectors import global_offset
 
 _MOST_INSTRUCTIONS = 256  # that are looked at
 

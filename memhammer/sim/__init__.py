@@ -11,9 +11,9 @@ import numpy as np
 from memhammer.arch import Arch
 from memhammer.ir import intrinsics
 from memhammer.ir.expr import Buffer
-from memhammer.ir.lowered import Frame
+from memhammer.ir.lowered import Frame, memory_written
 from memhammer.ir.probes import probes_of
-from memhammer.ir.stmt import Function, buffers_written, statements
+from memhammer.ir.stmt import Function
 from memhammer.sim.handovers import run_cohorts
 from memhammer.sim.machine import Machine
 from memhammer.sim.memory import GlobalBuffer, SharedMemory
@@ -29,7 +29,7 @@ _LDS_AT_ONCE = 1 << 22  # bytes
 def run(function: Function, arch: Arch, grid: Sequence[int], args: Sequence[Any]) -> int:
     """Launch on flat arrays and NumPy scalars. Returns the LDS cycles lost to bank conflicts."""
     frame = Frame.of(function)
-    written = buffers_written(*statements(frame.body))
+    written = memory_written(frame.body)
     memory, scalars = {}, {}
     for param, arg in zip(function.params, args, strict=True):
         if isinstance(param, Buffer):

@@ -9,9 +9,10 @@ import numpy as np
 from memhammer.arch import Arch
 from memhammer.errors import SimulationError
 from memhammer.ir import dtypes, intrinsics, ops
-from memhammer.ir.expr import Buffer, Expr, const
+from memhammer.ir.expr import Buffer, Expr, const, var
 from memhammer.ir.lowered import Frame
 from memhammer.ir.stmt import Alloc, Body, Effect, For, If, Jump, Let, Store, While
+from memhammer.ir.updates import ATOMIC_OPS, updated
 from memhammer.sim import background, values, waves
 from memhammer.sim.background import WARPGROUP_THREADS, Queue
 from memhammer.sim.memory import Access, GlobalBuffer, SharedMemory
@@ -229,6 +230,8 @@ class Machine:
             case intrinsics.PRINT | intrinsics.ASSERTION_FAILED:
                 index, value = (self._value(arg, mask) for arg in args[2:])
                 self.log.add(self.threads, mask, args[0].value, args[1].value, index, value)
+            case intrinsics.ATOMIC:
+                self._atomic(mask, *args)
             case intrinsics.COPY_ASYNC:
                 self._copy(mask, *args)
             case intrinsics.COPY_IN_ORDER:
@@ -247,6 +250,23 @@ class Machine:
                 )
             case _:
                 raise SimulationError(f"{self.arch.name} has no '{name}'")
+
+    def _atomic(self, mask: Mask, address: Expr, contribution: Expr, position: Expr) -> None:
+        buffer, (element, width) = address.value, dtypes.split(contribution.dtype)
+        access = self._access(buffer, address.args[0], width, mask)
+        given = self._value(contribution, mask)
+        old, new = var("old", buffer.dtype), var("contribution", element)
+        formula = updated(ATOMIC_OPS[position.value], old, new)
+
+        def combine(before: Array, added: Array) -> Array:
+            self.names[old], self.names[new] = before, added
+            return self._value(formula, mask)
+
+        parts = self.threads.spread(given.reshape(len(given), -1))[access.rows]
+        if buffer.scope == "shared":
+            self.shared.update(access, parts, combine)
+        else:
+            self.memory[buffer].update(access, parts, combine, self.epochs)
 
     def _as_plain_copy(self, args: Sequence[Expr], mask: Mask) -> tuple[Expr, ...]:
         """The hardware takes both addresses from the wave's first lane."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,7 +15,9 @@ from memhammer.sim.threads import Threads
 from memhammer.sim.values import Array, Mask, numpy_type
 
 _IN_FLIGHT = -1  # in place of a tile's number: an asynchronous copy has not been waited for
+_NO_WORKGROUP = 1 << 62  # a stamp that is ordered with no other
 _SEVERAL = -1  # in place of a writer: some waves wrote the same value
+Combine = Callable[[Array, Array], Array]
 
 
 @dataclass(frozen=True)
@@ -55,12 +58,23 @@ def _bits(values: Array, size: int) -> Array:
     return np.ascontiguousarray(values).reshape(len(values), -1).view(f"u{size}")
 
 
+def _update(data: Array, cells: Array, values: Array, combine: Combine) -> None:
+    """Each value in turn, as many at a time as have different cells."""
+    cells, values = cells.ravel(), values.ravel()
+    order = np.argsort(cells, kind="stable")
+    turns = np.arange(len(cells)) - np.searchsorted(cells[order], cells[order])
+    by_turn = order[np.argsort(turns, kind="stable")]
+    for chosen in np.split(by_turn, np.cumsum(np.bincount(turns))[:-1]):
+        data[cells[chosen]] = combine(data[cells[chosen]], values[chosen])
+
+
 class GlobalBuffer:
     """A buffer that the kernel writes remembers who last wrote and read each element, and when."""
 
     def __init__(self, data: Array, written: bool) -> None:
         self.data = data.view(f"u{data.itemsize}")
         self.marks = [np.zeros(len(data), np.int64) for _ in range(2)] if written else []
+        self.updates: Array | None = None  # the same for atomics, once there has been one
 
     def _stamps(self, access: Access, epochs: Array) -> Array:
         """The workgroup, the number of barriers that it has passed, and the wave."""
@@ -80,6 +94,7 @@ class GlobalBuffer:
             access.refuse(
                 self._unordered(self.marks[0][cells], now), "race: read of what another wave writes"
             )
+            self._refuse_updated(access, cells, now, "read of")
             self.marks[1][cells] = now
         return self.data[cells].view(numpy_type(access.buffer.dtype))
 
@@ -89,11 +104,34 @@ class GlobalBuffer:
         bits, now = _bits(values, self.data.itemsize), self._stamps(access, epochs)
         rewritten, was_read = (self._unordered(marks[cells], now) for marks in self.marks)
         changes = self.data[cells] != bits
+        self._refuse_updated(access, cells, now, "write to")
         access.refuse(rewritten & changes, "race: write to what another wave writes")
         access.refuse(was_read & changes, "race: write to what another wave reads")
         self.data[cells], self.marks[0][cells] = bits, now
         access.refuse(self.data[cells] != bits, "race: threads write different values at once")
         self.marks[0][cells[rewritten | (self.marks[0][cells] != now)]] = _SEVERAL
+
+    def update(self, access: Access, values: Array, combine: Combine, epochs: Array) -> None:
+        access.check(len(self.data), self.data.ctypes.data, "atomic")
+        cells, now = access.index[:, None] + np.arange(access.width), self._stamps(access, epochs)
+        for marks, verb in zip(self.marks, ("writes", "reads"), strict=True):
+            race = self._unordered(marks[cells], now)
+            access.refuse(race, f"race: atomic update of what another wave {verb}")
+        if self.updates is None:
+            self.updates = np.zeros(len(self.data), np.int64)
+        earlier = self.updates[cells]
+        self.updates[cells] = now
+        # Once two workgroups have updated an element, no barrier orders a plain access to it.
+        others = (earlier != 0) & (earlier >> 31 != now >> 31) | (
+            self.updates[cells] >> 31 != now >> 31
+        )
+        self.updates[cells[others]] = _NO_WORKGROUP
+        _update(self.data.view(numpy_type(access.buffer.dtype)), cells, values, combine)
+
+    def _refuse_updated(self, access: Access, cells: Array, now: Array, what: str) -> None:
+        if self.updates is not None:
+            race = self._unordered(self.updates[cells], now)
+            access.refuse(race, f"race: {what} what another wave updates atomically")
 
 
 class SharedMemory:
@@ -107,6 +145,7 @@ class SharedMemory:
         self.data, self.tile = np.zeros(shape, f"u{self.cell}"), np.zeros(shape, np.int16)
         waves = np.min_scalar_type((1 << threads.per_group // threads.wave_size) - 1)
         self.writers, self.readers = np.zeros((2, *shape), waves)
+        self.updaters: Array | None = None  # the same for atomics, once there has been one
         self.wave_bits = (1 << threads.wave).astype(waves)
         self.conflicts = 0
 
@@ -141,6 +180,7 @@ class SharedMemory:
             )
             access.refuse(found != self.numbers[access.buffer], "read of unwritten shared memory")
         own = self.wave_bits[access.rows][:, None]
+        self._refuse_updated(access, rows, own, "read of")
         wrote = writers.take(rows, 0)
         if wrote.any():
             race = (wrote != 0) & ((wrote & own == 0) | by_all)
@@ -157,6 +197,7 @@ class SharedMemory:
         own, number = self.wave_bits[access.rows][:, None], self.numbers[access.buffer]
         bits = data[rows] if values is None else _bits(values, self.cell)
         changes = (data[rows] != bits) | (tile[rows] != number) | (values is None)
+        self._refuse_updated(access, rows, own, "write to")
         for table, verb in ((writers, "wrote"), (readers, "read")):
             race = (table[rows] & ~own != 0) & changes
             access.refuse(race, f"race: write to what another wave {verb}, with no barrier between")
@@ -164,5 +205,26 @@ class SharedMemory:
         access.refuse(data[rows] != bits, "race: threads write different values at once")
         np.bitwise_or.at(writers, rows, own)
 
+    def update(self, access: Access, values: Array, combine: Combine) -> None:
+        rows, (_, tile, writers, readers) = self._locate(access, "atomic")
+        own = self.wave_bits[access.rows][:, None]
+        access.refuse(
+            tile[rows] != self.numbers[access.buffer], "update of unwritten shared memory"
+        )
+        for table, verb in ((writers, "wrote"), (readers, "read")):
+            what = f"race: atomic update of what another wave {verb}, with no barrier between"
+            access.refuse(table[rows] & ~own != 0, what)
+        if self.updaters is None:
+            self.updaters = np.zeros_like(self.writers)
+        np.bitwise_or.at(self.updaters.reshape(writers.shape), rows, own)
+        _update(self.data.ravel().view(numpy_type(access.buffer.dtype)), rows, values, combine)
+
+    def _refuse_updated(self, access: Access, rows: Array, own: Array, what: str) -> None:
+        if self.updaters is not None:
+            race = self.updaters.reshape(-1, access.size // self.cell)[rows] & ~own != 0
+            access.refuse(race, f"race: {what} what another wave updated, with no barrier between")
+
     def barrier(self, groups: Mask) -> None:
+        if self.updaters is not None:
+            self.updaters[groups] = 0
         self.writers[groups] = self.readers[groups] = 0

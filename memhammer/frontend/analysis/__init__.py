@@ -4,9 +4,9 @@ Each answer errs on the safe side: "may meet" and "may be unwritten" include "do
 """
 
 from memhammer.frontend.analysis.accesses import Access, Region
-from memhammer.frontend.analysis.coverage import fills, flows, unset_read
+from memhammer.frontend.analysis.coverage import fills, flows, sets_before_reading, unset_read
 from memhammer.frontend.analysis.integer_sets import IntegerSet, implies
-from memhammer.frontend.analysis.overlap import may_disagree, may_meet, meetings
+from memhammer.frontend.analysis.overlap import may_disagree, may_meet, may_share, meetings
 
 __all__ = [
     "Access",
@@ -17,6 +17,8 @@ __all__ = [
     "implies",
     "may_disagree",
     "may_meet",
+    "may_share",
     "meetings",
+    "sets_before_reading",
     "unset_read",
 ]

@@ -36,6 +36,13 @@ def unset_read(region: Region, buffer: Buffer, counters: Sequence[Expr]) -> Acce
     return None
 
 
+def sets_before_reading(region: Region, buffer: Buffer) -> bool:
+    """Whether each iteration of the region's only loop reads just what it has itself written."""
+    accesses = region.accesses[buffer]
+    reads = (access for access in accesses if not access.writes)
+    return all(_unwritten(region, read, accesses, 1).is_empty for read in reads)
+
+
 def fills(nest: Nest) -> bool:
     """Whether the nest writes every element of its tile."""
     element = tuple(var("element", "int32", 0, size - 1) for size in nest.buffer.extents)

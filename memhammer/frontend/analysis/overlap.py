@@ -41,6 +41,12 @@ def meetings(
                     yield points
 
 
+def may_share(region: Region, first: Access, second: Access, counters: Sequence[Expr]) -> bool:
+    """Whether the two accesses may touch one element at different values of `counters`."""
+    conditions = meeting(region, first, second, counters, False)
+    return bool(conditions and not IntegerSet().where([*conditions, *first.conditions]).is_empty)
+
+
 def may_disagree(
     region: Region,
     write: Access,

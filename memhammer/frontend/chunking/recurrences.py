@@ -1,0 +1,262 @@
+"""What one iteration hands to the next, as reductions, scans, searches and atomic updates."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from memhammer.frontend.atomics import as_atomic_updates
+from memhammer.frontend.chunking.iteration import (
+    Carried,
+    InOrder,
+    Iteration,
+    define,
+    temporary,
+)
+from memhammer.frontend.kernel import Kernel, Nest
+from memhammer.frontend.nests import meeting_buffers
+from memhammer.frontend.reductions import (
+    Contest,
+    Update,
+    as_choice,
+    as_contest,
+    as_reduction,
+    as_update,
+)
+from memhammer.frontend.scans import prefix
+from memhammer.ir import dtypes, ops
+from memhammer.ir.expr import Buffer, Expr, var
+from memhammer.ir.rewrite import substitute
+from memhammer.ir.stmt import (
+    Alloc,
+    Body,
+    For,
+    Stmt,
+    buffers_written,
+    rewrite,
+    statements,
+    substituted,
+    touches,
+)
+from memhammer.ir.updates import among_contributions, identity, updated
+
+# What a chunk puts in: an iteration's place in it, and whether the loop has that iteration.
+SLOT, LIVE = var("slot", "int32", 0), var("live", "bool")
+
+
+@dataclass(frozen=True, eq=False)
+class Search:
+    """Scalars that end with the values of one iteration: the best by `contest`, else the last."""
+
+    condition: Expr  # under which an iteration sets them; it may hold the leader's `old`
+    values: dict[Carried, Expr]
+    leader: Carried | None = None
+    contest: Contest | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class ParallelLoop:
+    """Its iterations are independent, but for `reductions`, the scans and `searches`."""
+
+    loop: For
+    reductions: frozenset[Buffer]  # the body only updates them, at indices that the loop holds
+    updates: tuple[tuple[Carried, Update], ...]  # of the scalars that nothing in the loop reads
+    carries: tuple[tuple[Carried, Update], ...]  # of scans, applied after each chunk
+    searches: tuple[Search, ...]
+
+
+def parallelize(
+    iteration: Iteration, kernel: Kernel, outside: Counter[Buffer], numbers: frozenset[Expr]
+) -> ParallelLoop:
+    """`outside` counts uses outside the loop, and `numbers` are elements that start as no NaN."""
+    loop = iteration.loop
+    body = rewrite(loop.body, _guarded)
+    searches, carried = _led_searches(list(iteration.carried), body, numbers)
+    carries = []
+    while scanned := next((c for c in carried if _can_scan(c, carried, body, searches)), None):
+        body, carry, old = _scan(scanned, body)
+        carries.append((scanned, carry))
+        carried = [_with(c, scanned.old, old) for c in carried if c is not scanned]
+    updates, last = [], dict[Expr, dict[Carried, Expr]]()
+    for scalar in carried:
+        others = [c for c in carried if c is not scalar]
+        condition, value = as_choice(scalar.new, scalar.old) or (ops.TRUE, scalar.new)
+        if _is_read(scalar, others, body, searches) or any(
+            c.old in scalar.new.vars for c in others
+        ):
+            raise _unknown(scalar)
+        if scalar.old not in condition.vars | value.vars:
+            if outside[scalar.element.value]:
+                last.setdefault(condition, {})[scalar] = value
+        elif update := as_update(scalar.new, scalar.old):
+            updates.append((scalar, update))
+        else:
+            raise _unknown(scalar)
+    searches += [Search(condition, values) for condition, values in last.items()]
+    loop, reductions = _with_shared_elements_settled(dataclasses.replace(loop, body=body), kernel)
+    return ParallelLoop(loop, reductions, tuple(updates), tuple(carries), tuple(searches))
+
+
+def _unknown(scalar: Carried) -> InOrder:
+    return InOrder(
+        "a value passes from each iteration to the next",
+        "sums, products, extremes, argmax and their running forms are spread over lanes: "
+        "write it with those, in several loops if need be, or put a loop over rows round it",
+        scalar.element.value,
+    )
+
+
+def _guarded(stmt: Stmt) -> list[Stmt]:
+    if not isinstance(stmt, Nest):
+        return [stmt]
+    return [dataclasses.replace(stmt, guard=ops.all_of([LIVE, stmt.guard]))]
+
+
+def _with(scalar: Carried, old: Expr, value: Expr) -> Carried:
+    return dataclasses.replace(scalar, new=substitute(scalar.new, {old: value}))
+
+
+def _mentions(stmt: Stmt, name: Expr) -> bool:
+    return any(name in expr.vars for inner in statements([stmt]) for expr in inner.exprs())
+
+
+def _is_read(
+    scalar: Carried, others: Sequence[Carried], body: Body, searches: Sequence[Search]
+) -> bool:
+    formulas = [other.new for other in others if other is not scalar]
+    formulas += [member.new for search in searches for member in search.values]
+    return any(scalar.old in f.vars for f in formulas) or any(
+        _mentions(s, scalar.old) for s in body
+    )
+
+
+def _led_searches(
+    carried: list[Carried], body: Body, numbers: frozenset[Expr]
+) -> tuple[list[Search], list[Carried]]:
+    """Each extreme with the scalars that are set along with it, and the remaining scalars."""
+    searches = []
+    olds = {scalar.old for scalar in carried}
+    for leader in tuple(carried):
+        followers = [c for c in carried if c is not leader and leader.old in c.new.vars]
+        choices = [as_choice(c.new, c.old) for c in followers]
+        if leader not in carried or not followers or not choices[0]:
+            continue
+        condition = choices[0][0]
+        contest = _contest(leader, condition, leader.element in numbers)
+        values = {
+            c: x[1] for c, x in zip(followers, choices, strict=True) if x and x[0] is condition
+        }
+        if (
+            not contest
+            or len(values) < len(followers)
+            or any(_mentions(s, leader.old) for s in body)
+        ):
+            continue
+        values[leader] = contest.candidate
+        rest = [scalar for scalar in carried if scalar not in values]
+        free = all(olds.isdisjoint(e.vars) for e in (contest.eligible, *values.values()))
+        if free and not any(_is_read(member, rest, body, searches) for member in values):
+            searches.append(Search(condition, values, leader, contest))
+            carried = rest
+    return searches, carried
+
+
+def _contest(leader: Carried, condition: Expr, starts_as_number: bool) -> Contest | None:
+    """How the leader changes, if that is just where the condition holds."""
+    if (update := as_update(leader.new, leader.old)) is None:
+        return None
+    exact = starts_as_number or not dtypes.is_float(leader.old.dtype)
+    tests = (part for part in ops.conjuncts(condition) if leader.old in part.vars)
+    for candidate in (side for test in tests for side in test.args):
+        if candidate.dtype != leader.old.dtype:
+            continue
+        new = ops.select(condition, candidate, leader.old)
+        contest, same = as_contest(new, leader.old, leader.old), as_update(new, leader.old)
+        if contest and same and same.contribution is update.contribution:
+            if update.op == same.op or (exact and update.op == among_contributions(same.op)):
+                return contest
+    return None
+
+
+def _can_scan(
+    scalar: Carried, carried: Sequence[Carried], body: Body, searches: Sequence[Search]
+) -> bool:
+    alone = not any(c.old in scalar.new.vars for c in carried if c is not scalar)
+    return alone and _is_read(scalar, carried, body, searches)
+
+
+def _scan(scalar: Carried, body: Body) -> tuple[Body, Update, Expr]:
+    """The body with the scalar's running value made, its update, and that running value."""
+    if (update := as_update(scalar.new, scalar.old)) is None:
+        raise _unknown(scalar)
+    op, dtype, name, site = update.op, scalar.old.dtype, scalar.old.value, scalar.site
+    first = next((i for i, stmt in enumerate(body) if _mentions(stmt, scalar.old)), len(body))
+    early, late = _needed_first(body[first:], update.contribution, scalar)
+    term, before = temporary(f"{name}_term", dtype), temporary(f"{name}_before", dtype)
+    earlier = prefix(among_contributions(op), term, SLOT)
+    made = (
+        *define(term, ops.select(LIVE, update.contribution, identity(op, dtype)), site),
+        *define(before, updated(op, scalar.element, earlier), site),
+    )
+    late = substituted(late, {scalar.old: before})
+    return (*body[:first], *early, *made, *late), Update(op, term), before
+
+
+def _needed_first(rest: Body, contribution: Expr, scalar: Carried) -> tuple[Body, Body]:
+    """Split off the statements that make the contribution, if they may go ahead of the others."""
+    needed, early = set(contribution.buffers), list[Stmt]()
+    for position in reversed(range(len(rest))):
+        stmt = rest[position]
+        inner = list(statements([stmt]))
+        made = buffers_written(*inner) | {s.buffer for s in inner if isinstance(s, Alloc)}
+        if not made.isdisjoint(needed):
+            if _mentions(stmt, scalar.old) or not all(buffer.in_registers for buffer in made):
+                raise _unknown(scalar)
+            needed |= {buffer for s in inner for expr in s.exprs() for buffer in expr.buffers}
+            early.insert(0, stmt)
+    for stmt in early:
+        passed = [other for other in rest[: rest.index(stmt)] if other not in early]
+        if any(touches(o, b) for o in passed for b in buffers_written(*statements([stmt]))):
+            raise _unknown(scalar)
+    return tuple(early), tuple(stmt for stmt in rest if stmt not in early)
+
+
+def _with_shared_elements_settled(loop: For, kernel: Kernel) -> tuple[For, frozenset[Buffer]]:
+    """Where iterations meet in a buffer, they must only reduce into it, or update it atomically."""
+    inner = list(statements(loop.body))
+    own = {stmt.buffer for stmt in inner if isinstance(stmt, Alloc)}
+    nests = [stmt for stmt in inner if isinstance(stmt, Nest)]
+    users = {b: [n for n in nests if touches(n, b)] for b in dict.fromkeys(n.buffer for n in nests)}
+    changing = set(users)
+
+    def stays(nest: Nest) -> bool:
+        return all(loop.var not in i.vars and i.buffers.isdisjoint(changing) for i in nest.indices)
+
+    def reduces(buffer: Buffer) -> bool:
+        kinds = {
+            n.buffer is buffer and stays(n) and (u := as_reduction(n)) and u.op
+            for n in users[buffer]
+        }
+        return len(kinds) == 1 and bool(kinds.pop())
+
+    reductions = frozenset(buffer for buffer in users if buffer not in own and reduces(buffer))
+    spatial = [buffer for buffer in users if buffer not in own and buffer not in reductions]
+    plain = dataclasses.replace(loop, body=substituted(loop.body, {LIVE: ops.TRUE}))
+    atomic: dict[Stmt, Nest] = {}
+    for buffer in meeting_buffers(plain, spatial, kernel):
+        if not (updates := as_atomic_updates(users[buffer], buffer)):
+            raise InOrder(*_why_they_meet(buffer), buffer)
+        atomic |= updates
+    body = rewrite(loop.body, lambda stmt: [atomic.get(stmt, stmt)])
+    return dataclasses.replace(loop, body=body), reductions
+
+
+def _why_they_meet(buffer: Buffer) -> tuple[str, str]:
+    fix = "give each iteration its own elements"
+    if buffer.in_registers:
+        fix += ', or give a tile that they only add to scope="shared"'
+    else:
+        fix += ", or mark a scatter that never repeats one as auto_copy"
+    return "its iterations may touch the same elements", fix
