@@ -9,6 +9,7 @@ from memhammer.frontend.analysis import Access, Region, may_share
 from memhammer.frontend.checks import check_workgroups
 from memhammer.frontend.kernel import Kernel, Nest
 from memhammer.frontend.reductions import as_atomic
+from memhammer.ir import ops
 from memhammer.ir.expr import Buffer
 from memhammer.ir.stmt import For, Stmt, rewrite, statements
 from memhammer.ir.updates import updated
@@ -43,7 +44,7 @@ def with_atomics_between_workgroups(kernel: Kernel) -> Kernel:
     indices = [index for index, extent in kernel.grid.values() if extent.hi > 1]
     grid = kernel.body if updates else ()
     for index, extent in reversed(list(kernel.grid.values())):
-        grid = (For(index, extent, body=grid),)
+        grid = (For(index, ops.as_index(extent, index.dtype), body=grid),)
     region = Region(grid, updates, facts=kernel.function.assumptions, scalars=kernel.scalars)
 
     def meet(first: Sequence[Access], second: Sequence[Access]) -> bool:

@@ -73,7 +73,7 @@ def check_workgroups(kernel: Kernel, commuting: Container[Buffer]) -> None:
                 if not apart and (variance.of(nest.value) or nest.target in nest.sources):
                     raise nest.site.error(
                         f"all workgroups along {axis} write the same elements, in no order",
-                        "give each its own elements; or let them only add to these, or take "
-                        "extremes, and set and read them in other kernels",
+                        "give each its own elements, and combine them in a second kernel; or only "
+                        "add to these here, or take extremes, which is atomic",
                         nest.buffer,
                     )

@@ -10,12 +10,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from memhammer.frontend.analysis import implies
 from memhammer.frontend.checks import check_tile_sizes
 from memhammer.frontend.kernel import Kernel, Nest
-from memhammer.frontend.reductions import as_reduction
+from memhammer.frontend.reductions import as_atomic, as_reduction
 from memhammer.ir import ops
 from memhammer.ir.expr import Buffer, Expr, const, terms, var
 from memhammer.ir.rewrite import join_digits, substitute, transform, walk
 from memhammer.ir.stmt import Alloc, Body, For, If, Stmt, rewrite, with_exprs
-from memhammer.ir.updates import identity
+from memhammer.ir.updates import among_contributions, identity, updated
 
 # Points that one unit unrolls. A larger nest becomes a loop, where its tiles allow that.
 _WAVE_POINTS = 1 << 14
@@ -126,11 +126,13 @@ def _with_plain_target(nest: Nest) -> Iterator[Stmt]:
     if nest.guard is ops.FALSE:
         return
     if nest.reduced_axes:
-        op, contribution = as_reduction(nest) or ("", nest.value)
-        assert op, "only a reduction may have an axis that its target lacks"
-        nest = dataclasses.replace(nest, reduce=op, value=contribution)
+        atomic = as_atomic(nest) if nest.site.atomic else None
+        update = atomic[0] if atomic else as_reduction(nest)
+        assert update, "only a reduction may have an axis that its target lacks"
+        op, contribution = update
+        nest = dataclasses.replace(nest, reduce=among_contributions(op), value=contribution)
         if not nest.buffer.in_registers:
-            yield from _through_registers(nest)
+            yield from _through_registers(nest, op)
             return
     if not nest.buffer.in_registers:
         yield _under_branch(nest if nest.tiles() else _split(nest, [nest.target, *nest.sources]))
@@ -151,13 +153,13 @@ def _under_branch(nest: Nest) -> Stmt:
     return If(ops.all_of(outside), body=(nest,), site=nest.site) if outside else nest
 
 
-def _through_registers(nest: Nest) -> Iterator[Stmt]:
+def _through_registers(nest: Nest, op: str) -> Iterator[Stmt]:
     """Reduce into a register tile, then update memory once."""
     axes = tuple(axis for axis in nest.axes if axis not in nest.reduced_axes)
     fragments = any(tile.value.scope in ("wmma.matrix_a", "wmma.matrix_b") for tile in nest.tiles())
     scope = "wmma.accumulator" if fragments else "local"
     shape = tuple(const(axis.extent) for axis in axes)
-    tile = Buffer(f"{nest.buffer.name}_partial", nest.buffer.dtype, shape, scope)
+    tile = Buffer(f"{nest.buffer.name}_partial", nest.value.dtype, shape, scope)
     start = Nest(tile, axes, identity(nest.reduce, tile.dtype), axes, site=nest.site)
     # Memory may only be touched where some iteration's guard holds. Mostly the first one's does.
     guard = substitute(nest.guard, {axis: const(axis.lo) for axis in nest.reduced_axes})
@@ -170,7 +172,7 @@ def _through_registers(nest: Nest) -> Iterator[Stmt]:
             Nest(touched, axes, const(1), ordered, nest.guard, "max", site=nest.site)
         )
         guard = ops.eq(ops.load(touched, axes), 1)
-    value = ops.binary(nest.reduce, nest.target, start.target)
+    value = updated(op, nest.target, start.target)
     yield Alloc(tile, site=nest.site)
     yield start
     yield _under_branch(dataclasses.replace(nest, buffer=tile, indices=axes, axes=ordered))

@@ -64,7 +64,7 @@ def _plan(kernel: Kernel, arch: Arch) -> Plan:
         )
     body, widened = (body, []) if threads.per_thread else widen_factors(body, arch)
     body = with_products_ahead(body, arch, threads)
-    _check_sizes(body, len(threads.lane_bits))
+    _check_sizes(body, len(threads.lane_bits) - threads.wave_mask.bit_count())
     layouts = infer_layouts(_nests(body), arch, len(threads.lane_bits))
     conversions = Conversions(layouts, threads, arch)
     body = conversions.insert(body)

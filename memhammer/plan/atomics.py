@@ -7,7 +7,7 @@ import dataclasses
 from memhammer.arch import Arch
 from memhammer.frontend import Nest
 from memhammer.frontend.reductions import as_atomic
-from memhammer.ir import dtypes
+from memhammer.ir import dtypes, ops
 
 
 def as_contribution(nest: Nest, arch: Arch) -> tuple[Nest, str]:
@@ -17,6 +17,8 @@ def as_contribution(nest: Nest, arch: Arch) -> tuple[Nest, str]:
     """
     if not nest.site.atomic or nest.buffer.in_registers:
         return nest, ""
+    if nest.value is nest.target:  # its contribution has turned out to be nothing
+        return dataclasses.replace(nest, guard=ops.FALSE), ""
     found = as_atomic(nest)
     assert found
     (op, contribution), guard = found

@@ -14,6 +14,7 @@ from memhammer.ir.rewrite import loads, substitute, transform
 from memhammer.ir.stmt import Body, For, If, Let, Stmt, Store, statements, with_bodies, with_exprs
 
 _VECTOR_BYTES = 16
+_DEEPEST = 4  # inner loops that an outer one is spread across
 _FEWEST_VECTORS = 8  # in a loop that is worth cutting
 
 
@@ -61,7 +62,7 @@ def runs_along_memory(loop: For) -> bool:
     accesses = _accesses(loop.body)
     depth = max((len(access.vars & counters) for access in accesses), default=0)
     deepest = [access for access in accesses if len(access.vars & counters) == depth]
-    return depth > 0 and any(_stream(access, loop.var) for access in deepest)
+    return 0 < depth <= _DEEPEST and any(_stream(access, loop.var) for access in deepest)
 
 
 def is_ragged(loop: For) -> bool:

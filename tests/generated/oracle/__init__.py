@@ -45,6 +45,20 @@ def _called(node):
     return ast.unparse(node.func).removeprefix("T.") if isinstance(node, ast.Call) else ""
 
 
+def _update_of(target, value):
+    """The operation, if the value is the target combined with something else in any order."""
+    text, name = ast.unparse(target), target.value.id
+    op = type(value.op).__name__ if isinstance(value, ast.BinOp) else _called(value)
+    sides = (
+        [value.left, value.right] if isinstance(value, ast.BinOp) else getattr(value, "args", [])
+    )
+    others = [side for side in sides if ast.unparse(side) != text]
+    if op == "Sub" and sides[0] not in others:
+        op = "Add"
+    alone = len(others) == 1 and all(getattr(x, "id", "") != name for x in ast.walk(others[0]))
+    return op if alone and op in ("Add", "BitAnd", "BitOr", "BitXor", "min", "max") else ""
+
+
 def _names(target):
     return [name.id for name in getattr(target, "elts", [target])]
 
@@ -140,7 +154,10 @@ class _Translator(Expressions):
         cell, traits = self.cell(target)
         if self.in_copy and traits & STEERED:
             cell = f"{name}.scattered({cell})"
-        self.line(f"{name}.write({cell}, {value.code})")
+        if op := _update_of(target, node):
+            self.line(f"with {name}.updating({op!r}): {name}.write({cell}, {value.code})")
+        else:
+            self.line(f"{name}.write({cell}, {value.code})")
 
     def loop(self, node):
         names, call = _names(node.target), node.iter

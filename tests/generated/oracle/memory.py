@@ -1,5 +1,6 @@
 """Buffers that check, at each access, what docs/language.md says a program promises."""
 
+import contextlib
 import math
 
 from tests.generated.oracle.arithmetic import Undefined
@@ -31,6 +32,13 @@ class Tile:
     def __init__(self, name, shape, position):
         self.name, self.shape, self.position = name, shape, position
         self.cells = [None] * math.prod(shape)
+        self.op = ""
+
+    @contextlib.contextmanager
+    def updating(self, op):
+        self.op = op
+        yield
+        self.op = ""
 
     def cell(self, *indices):
         flat = 0
@@ -60,6 +68,19 @@ class Argument(Tile):
         super().__init__(name, array.shape, position)
         self.cells = (array if array.dtype.kind in "iub" else array.astype(float)).ravel().tolist()
         self.readers, self.writers, self.rewritten = {}, {}, set()
+        self.updaters = {}  # cell -> {(operation, group)}
+
+    def _is_update(self, cell):
+        """Workgroups may share an element that they all only update by one operation."""
+        group, earlier = self.position.group, self.updaters.get(cell, ())
+        plain = (table.get(cell, group) for table in (self.readers, self.writers))
+        if any(op != self.op and other != group for op, other in earlier) or (
+            self.op and any(other != group for other in plain)
+        ):
+            raise Undefined(f"workgroups pass data: in {self.name}")
+        if self.op:
+            self.updaters.setdefault(cell, set()).add((self.op, group))
+        return bool(self.op)
 
     def scattered(self, cell):
         """In memory, a scatter also keeps the waves of its loop apart."""
@@ -70,6 +91,8 @@ class Argument(Tile):
 
     def read(self, cell):
         group = self.position.group
+        if self._is_update(cell):
+            return self.cells[cell]
         if self.writers.get(cell, group) != group:
             raise Undefined(f"workgroups pass data: in {self.name}")
         self.readers[cell] = group if self.readers.get(cell, group) == group else _SEVERAL
@@ -77,6 +100,8 @@ class Argument(Tile):
 
     def write(self, cell, value):
         group = self.position.group
+        if self._is_update(cell):
+            return super().write(cell, value)
         if cell in self.writers and not _same(value, self.cells[cell]):
             self.rewritten.add(cell)
         alone = self.writers.get(cell, group) == group
