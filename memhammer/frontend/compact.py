@@ -97,8 +97,7 @@ def _compact(
 
     @functools.cache
     def region() -> Region:
-        together = kernel.lockstep and not buffer.in_registers
-        return Region(body, [buffer], units, per_unit, together)
+        return Region(body, [buffer], units, per_unit)
 
     in_phases = any(isinstance(scope, Phase) for use in uses for scope in use.path)
     if buffer.in_registers and in_phases and flows(region(), buffer, units):

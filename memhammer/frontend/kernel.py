@@ -104,7 +104,6 @@ class Kernel:
     grid: Mapping[str, tuple[Expr, Expr]]  # "blockIdx.x": (variable, extent)
     units: Mapping[str, Expr]  # "threadIdx.y": variable
     body: Body
-    lockstep: bool = False  # TVM's meaning: threads run together, and not one after another
     notes: tuple[str, ...] = ()  # costs that the author may want to know of
     warnings: tuple[CompileWarning, ...] = ()
     threads: int = 0  # where the program names no unit: how many work as the lanes of one wave

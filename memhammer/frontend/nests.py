@@ -230,14 +230,5 @@ def _any_order(axis: Expr, nests: list[Nest], kernel: Kernel) -> bool:
 
 def meeting_buffers(loop: For, buffers: list[Buffer], kernel: Kernel) -> list[Buffer]:
     """Those in which one iteration may touch an element that another writes."""
-    own = together = Region((loop,), buffers, scalars=kernel.scalars)
-    if kernel.lockstep:
-        # Threads that run together can pass data from one iteration to the next through memory.
-        registers = {b for b in buffers_read(*statements(loop.body)) if b.in_registers}
-        units = tuple(kernel.units.values())
-        together = Region((loop,), buffers, units, registers, lockstep=True, scalars=kernel.scalars)
-    return [
-        buffer
-        for buffer in buffers
-        if may_meet(own if buffer.in_registers else together, buffer, [loop.var], True)
-    ]
+    region = Region((loop,), buffers, scalars=kernel.scalars)
+    return [b for b in buffers if may_meet(region, b, [loop.var], trust_scatters=True)]

@@ -51,7 +51,7 @@ def _together(nest: Nest) -> Nest:
 class _Teams:
     def __init__(self, kernel: Kernel) -> None:
         self.units = [unit for unit in kernel.units.values() if unit.extent > 1]
-        self.lockstep, self.scalars = kernel.lockstep, kernel.scalars
+        self.scalars = kernel.scalars
         self.clashes: list[Clash] = []
         self.users: dict[Buffer, set[Stmt]] = {}
         everything = list(statements(kernel.body))
@@ -73,7 +73,7 @@ class _Teams:
                 self.carried.update((tile, names[tile]) for tile in outer if tile in names)
 
     def _variance(self, phase: Phase) -> Variance:
-        return Variance(phase.body, self.units, self.carried, through_memory=not self.lockstep)
+        return Variance(phase.body, self.units, self.carried)
 
     def visit(self, body: Body, facts: Sequence[Expr]) -> Body:
         """`facts` are conditions that hold throughout the body."""
@@ -129,8 +129,6 @@ class _Teams:
         repeated = all(write.stmt in common for write in writes)
         if not repeated and not may_meet(region, buffer, units, trusts):
             return True
-        if self.lockstep:
-            return False
         fresh = self.allocations.get(buffer) in variance.control
         if repeated and fresh:
             return False

@@ -27,7 +27,7 @@ class Variance:
     """For each statement, the expressions in `indices`, such as `ty // 2`, that it depends on.
 
     Dependence runs through variables, buffers and control flow. `known` carries what earlier code
-    left in register tiles. Units that run together see the same memory: not `through_memory`.
+    left in register tiles.
     """
 
     def __init__(
@@ -35,9 +35,8 @@ class Variance:
         body: Body,
         indices: Iterable[Expr],
         known: dict[Expr | Buffer, Causes],
-        through_memory: bool = True,
     ) -> None:
-        self.indices, self.through_memory = frozenset(indices), through_memory
+        self.indices = frozenset(indices)
         self.names = dict(known)
         self.control: dict[Stmt, Causes] = {}  # what decides whether a statement runs
         self.jumps: dict[Stmt | None, Causes] = {}  # what decides whether a loop is left early
@@ -76,8 +75,7 @@ class Variance:
             causes = self.of_statement(stmt)
             if isinstance(stmt, Store | Let):
                 name = stmt.buffer if isinstance(stmt, Store) else stmt.var
-                if self.through_memory or isinstance(name, Expr) or name.in_registers:
-                    self.names[name] = self.names.get(name, _NONE) | causes
+                self.names[name] = self.names.get(name, _NONE) | causes
             elif isinstance(stmt, Jump):
                 owner = None if stmt.kind == "exit" else loop
                 self.jumps[owner] = self.jumps.get(owner, _NONE) | causes

@@ -14,14 +14,12 @@ from memhammer.ir.expr import Buffer, Expr
 from memhammer.ir.stmt import (
     Body,
     Control,
-    Effect,
     For,
     If,
     Jump,
     Let,
     Stmt,
     While,
-    rewrite,
     statements,
 )
 from memhammer.plan.effects import effects
@@ -58,7 +56,7 @@ class Barriers:
         self, body: Body, tiles: Mapping[Buffer, SharedTile], scratch: Set[Buffer], kernel: Kernel
     ) -> None:
         self.tiles, self.scratch = tiles, frozenset(scratch)
-        self.per_thread, self.lockstep = kernel.per_thread, kernel.lockstep
+        self.per_thread = kernel.per_thread
         everything = list(statements(body))
         self.written = {buffer for buffer, writes in effects(*everything) if writes}
         self.names = frozenset(stmt.var for stmt in everything if isinstance(stmt, Let))
@@ -67,17 +65,6 @@ class Barriers:
         self.complete: dict[tuple[Control, _State, _Scope], tuple[_State, _State]] = {}
 
     def place(self, body: Body) -> Body:
-        """The program's own barriers order global memory too, where it passes data through that."""
-        read = {buffer for buffer, writes in effects(*statements(body)) if not writes}
-        passes = any(buffer.scope == "global" for buffer in read & self.written)
-
-        def explicit(stmt: Stmt) -> list[Stmt]:
-            if not isinstance(stmt, Effect):
-                return [stmt]
-            whole = passes and stmt.value.value == intrinsics.BARRIER
-            return [Sync(intrinsics.GLOBAL_BARRIER if whole else stmt.value.value, site=stmt.site)]
-
-        body = rewrite(body, explicit) if self.lockstep else body
         return self._block(body, frozenset(), _Scope(self.scratch))[0]
 
     def _touches(self, stmt: Stmt, scope: _Scope) -> _State:
@@ -154,8 +141,6 @@ class Barriers:
             if name is None and isinstance(stmt, Control):
                 if not isinstance(stmt, Phase) or any(map(_leaves, statements([stmt]))):
                     stmt, name, buffer = self._solved(stmt, state, scope)
-            if self.lockstep and scope.divergent and name in _STRENGTH[2:]:
-                name = None  # as on a GPU, threads on different paths order themselves
             self._check_all_arrive(stmt, name, buffer, scope)
             if name:
                 result.append(Sync(name, site=stmt.site))

@@ -62,9 +62,9 @@ class Region:
     """The accesses that `body` makes to `buffers`.
 
     What is read from a buffer that changes becomes an unknown function of the counters that it may
-    change with. It also depends on `units`, the wave or thread, if the buffer is `per_unit`. In
-    `lockstep`, all units run each statement before any runs the next. `facts` hold throughout, and
-    `scalars` are the variables outside the body that count no loop, and so may be strides.
+    change with. It also depends on `units`, the wave or thread, if the buffer is `per_unit`.
+    `facts` hold throughout, and `scalars` are the variables outside the body that count no loop,
+    and so may be strides.
     """
 
     def __init__(
@@ -73,14 +73,13 @@ class Region:
         buffers: Collection[Buffer],
         units: Sequence[Expr] = (),
         per_unit: Collection[Buffer] = (),
-        lockstep: bool = False,
         facts: Sequence[Expr] = (),
         scalars: Set[Expr] = frozenset(),
     ) -> None:
         self.accesses: dict[Buffer, list[Access]] = {buffer: [] for buffer in buffers}
         self.facts, self.scalars = facts, scalars
-        self._units, self._per_unit, self._lockstep = tuple(units), per_unit, lockstep
-        self._counters: set[Expr] = set(units) if lockstep else set()
+        self._units, self._per_unit = tuple(units), per_unit
+        self._counters: set[Expr] = set()
         self._names: dict[Expr, Expr] = {}
         self._lifetimes: dict[Buffer, int] = {}
         self._positions = itertools.count()
@@ -137,7 +136,7 @@ class Region:
                     inside = ops.lt(stmt.var, self.settled(stmt.extent, scopes))
                     scope = self._loop(stmt, (stmt.var,), inside)
                 elif isinstance(stmt, Phase):
-                    scope = self._loop(stmt, () if self._lockstep else stmt.order, ops.TRUE)
+                    scope = self._loop(stmt, stmt.order, ops.TRUE)
                 self._visit(stmt.body, (*scopes, scope))
                 self._change(buffers_written(*statements(stmt.body)))
 
@@ -154,7 +153,7 @@ class Region:
         position = next(self._positions)
         if self.accesses.keys().isdisjoint(buffers_read(stmt) | buffers_written(stmt)):
             return
-        axes = (stmt.axes if isinstance(stmt, Nest) else ()) + self._units * self._lockstep
+        axes = stmt.axes if isinstance(stmt, Nest) else ()
         self._counters.update(axes)
         target = ops.load(stmt.buffer, stmt.indices) if isinstance(stmt, Store) else None
         for element, guard, writes in _elements(stmt):

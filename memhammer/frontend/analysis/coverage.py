@@ -125,8 +125,7 @@ def _cover(
         return
     free = [c for scope in own for c in scope.counters if c not in same] + list(write.axes)
     twins = {counter: region.twins[counter] for counter in free}
-    # In lockstep the units are among the axes, so even a shared branch must be taken anew.
-    reached = [s.condition for s in write.scopes if s in own or s.condition.vars & twins.keys()]
+    reached = [scope.condition for scope in own]
     conditions = [substitute(c, twins) for c in (*reached, write.guard)]
     conditions += [ops.lt(twins[earlier], earlier)] if earlier else []
     gaps = [
