@@ -11,7 +11,7 @@ from memhammer.frontend.analysis import implies
 from memhammer.frontend.kernel import Held, Kernel, Nest
 from memhammer.ir import ops
 from memhammer.ir.expr import Expr, const, like, var
-from memhammer.ir.rewrite import guarded_loads, is_inside, replace_load, substitute, walk
+from memhammer.ir.rewrite import guarded_loads, is_inside, loads, replace_load, substitute, walk
 from memhammer.ir.stmt import (
     Alloc,
     Body,
@@ -105,7 +105,9 @@ class _Holder:
                 isinstance(t.value, Held) for t in nest.tiles()
             )
             if natural or spreads or chunked:
-                needed = spreads or nest.buffer.in_registers or guard is not reads[element]
+                scatters = element in loads(*nest.indices)
+                widens = scatters or guard is not reads[element]
+                needed = spreads or widens or nest.buffer.in_registers
                 yield element, (_key(nest, element, guard, writes), bool(needed))
 
     def _cheapest_guard(self, element: Expr, guard: Expr) -> Expr:

@@ -16,7 +16,7 @@ def choose_threads(body: Body, kernel: Kernel) -> int:
         return 0
     points = max((nest.points for nest in nests), default=1)
     held = max((nest.footprint for nest in nests if nest.tiles()), default=1)
-    threads = min(1 << max((points // _USUAL_POINTS).bit_length() - 1, 0), _USUAL_THREADS)
+    threads = min(1 << max((points * 3 // 2 // _USUAL_POINTS).bit_length() - 1, 0), _USUAL_THREADS)
     while held > threads * _MOST_POINTS and threads < _MOST_THREADS:
         threads *= 2
     return threads

@@ -59,18 +59,19 @@ def test_a_row_that_fits_is_read_once():
 
 @pytest.mark.parametrize("name", ["softmax", "first maximum", "running sum"])
 def test_code_does_not_grow_with_the_length(name):
-    short, long = (Lowered(PROGRAMS[name].func(1000, n), "gfx942") for n in (1 << 15, 1 << 20))
+    short, long = (Lowered(PROGRAMS[name].func(1 << 16, n), "gfx942") for n in (1 << 15, 1 << 20))
     assert len(long.statements) == len(short.statements)
 
 
 def test_named_waves_spread_their_rows_too():
     body = """
         waves:
-         total = T.alloc_buffer((1,), "float32", scope="local")
-         total[0] = T.float32(0)
-         for j in range(5000):
-          total[0] += X[ty, j]
-         Y[ty] = total[0]
+         with T.sblock():
+          total = local(1, dtype="float32")
+          total[0] = T.float32(0)
+          for j in range(5000):
+           total[0] += X[ty, j]
+          Y[ty] = total[0]
     """
     arguments = {"X": data(2, 5000, dtype="float32"), "Y": np.zeros(2, "float32")}
     func = program(body, arguments)
@@ -120,7 +121,7 @@ def test_workgroups_may_not_set_what_they_all_update():
 
 
 SERIAL = {
-    "a value passes": "state = T.float32(0)\nfor j in range(N):\n state = X[r, j] - state\nY[r] = state",
+    "a value passes": "h = T.float32(0)\nfor j in range(N):\n h = X[r, j] - h\nY[r] = h",
     "left early": "for j in range(N):\n if X[r, j] > 7:\n  Y[r] = T.float32(j)\n  break",
 }
 
