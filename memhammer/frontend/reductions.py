@@ -117,8 +117,8 @@ def as_update(new: Expr, old: Expr) -> Update | None:
         for first in (side for side in sides if old in condition.vars and old in side.vars):
             if contest := as_contest(value, first, old):
                 nothing = identity(contest.op, old.dtype)
-                op = contest.op if dtypes.is_float(old.dtype) else among_contributions(contest.op)
-                return then(first, op, ops.select(contest.eligible, contest.candidate, nothing))
+                kind = contest.op if dtypes.is_float(old.dtype) else among_contributions(contest.op)
+                return then(first, kind, ops.select(contest.eligible, contest.candidate, nothing))
         updates = [visit(side) for side in sides if side is not old]
         kinds = {update and update.op for update in updates}
         if old in condition.vars or len(kinds) != 1 or not (op := kinds.pop()):

@@ -18,7 +18,8 @@ _DEEPEST = 4  # inner loops that an outer one is spread across
 _FEWEST_VECTORS = 8  # in a loop that is worth cutting
 
 
-class Span(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Span:
     start: Expr
     count: Expr
 

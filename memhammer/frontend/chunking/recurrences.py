@@ -136,7 +136,7 @@ def _led_searches(
     carried: list[Carried], body: Body, numbers: frozenset[Expr]
 ) -> tuple[list[Search], list[Carried]]:
     """Each extreme with the scalars that are set along with it, and the remaining scalars."""
-    searches = []
+    searches: list[Search] = []
     olds = {scalar.old for scalar in carried}
     for leader in tuple(carried):
         followers = [c for c in carried if c is not leader and leader.old in c.new.vars]
