@@ -98,7 +98,7 @@ class AmdGenerator(AmdLanes, AmdProducts, AmdConversions, AmdMemory, Atomics):
                 return self._barrier(publishes_global=name == intrinsics.GLOBAL_BARRIER)
             case intrinsics.COUNTED_BARRIER:
                 return self._counted_barrier(call.args[0].value)
-            case intrinsics.WAVE_SYNC:
+            case intrinsics.WAVE_SYNC | intrinsics.ACTIVE_SYNC:
                 self.do('fence syncscope("wavefront") release')
                 self.call("void", "llvm.amdgcn.wave.barrier")
                 return self.make("void", 'fence syncscope("wavefront") acquire')

@@ -111,6 +111,9 @@ class NvidiaGenerator(GroupProducts, PtxConversions, Atomics):
                 return self.assembly(f"setmaxnreg.{change}.sync.aligned.u32 {count};")[0]
             case intrinsics.WAVE_SYNC:
                 return self.call("void", "llvm.nvvm.bar.warp.sync", _ALL_LANES)
+            case intrinsics.ACTIVE_SYNC:
+                active = self.call("i32", "llvm.nvvm.activemask")
+                return self.call("void", "llvm.nvvm.bar.warp.sync", active)
             case intrinsics.UNIFORM | intrinsics.SHUFFLE:
                 word, lane = (*args, i32(0))[:2]
                 return self.call(

@@ -11,6 +11,7 @@ MATH = (
 
 BARRIER = "barrier"  # () all waves meet; orders shared memory. T.tvm_storage_sync("shared")
 WAVE_SYNC = "wave_sync"  # () orders memory among one wave's lanes. T.tvm_storage_sync("warp")
+ACTIVE_SYNC = "active_sync"  # () the same among those of its lanes that are here
 GLOBAL_BARRIER = "global_barrier"  # () a barrier that also orders the workgroup's global accesses
 
 # () Waits for the stream's earlier kernels, and lets the next one be set up. It comes first.

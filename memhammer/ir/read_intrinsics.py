@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -75,10 +76,38 @@ class SourceReader(VectorReader):
             self._reducers.pop()
         elif name == cross_thread.ALLREDUCE:
             yield from self._allreduce(list(node.value.args))
+        elif kind == "DeclBuffer":
+            self._alias(node.buffer, node.data)
         elif name in WMMA:
             yield self._wmma(name, list(node.value.args))
         else:
             yield from super()._statement(node)
+
+    def _alias(self, alias: Any, data: Any) -> None:
+        """`T.decl_buffer(..., data=A.data)` gives A's elements another shape."""
+        whole = data.args[0] if op_name(data) == "buffer_data" else None
+        if whole not in self.views or whole.ty.dtype != alias.ty.dtype or whole.ty.strides:
+            cause = f"'{alias.name}' is not declared on a contiguous buffer of its own type"
+            raise self.site.error(cause, "index the buffer itself, and use T.reinterpret")
+
+        def wide(nodes: Any) -> list[Expr]:
+            return [ops.cast(self.expr(node), "int64") for node in nodes]
+
+        shape, strides, sizes = wide(alias.ty.shape), wide(alias.ty.strides), wide(whole.ty.shape)
+        start, skipped = wide([alias.ty.elem_offset, whole.ty.elem_offset])
+        one, view = const(1, "int64"), self.views[whole]
+        strides = strides or [math.prod(shape[d + 1 :], start=one) for d in range(len(shape))]
+
+        def element(indices: Sequence[Expr]) -> tuple[Buffer, tuple[Expr, ...]]:
+            steps = (
+                ops.cast(i, "int64") * stride for i, stride in zip(indices, strides, strict=False)
+            )
+            rest, digits = sum(steps, start - skipped), list(indices[len(shape) :])
+            for size in reversed(sizes[1:]):
+                rest, digits = rest // size, [rest % size, *digits]
+            return view([rest, *digits] if sizes else digits)
+
+        self.views[alias] = element
 
     def _call(self, name: str, args: list[Any], dtype: str) -> Expr:
         if name not in cross_thread.SHUFFLES:

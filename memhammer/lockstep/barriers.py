@@ -1,6 +1,7 @@
 """Add barriers where one thread's access could meet another's, if all threads can reach them.
 
-As in TVM, threads on different paths order themselves.
+Where they take different paths, only the lanes of a wave are kept in order. The rest is up to the
+program, as in TVM.
 """
 
 from __future__ import annotations
@@ -29,7 +30,15 @@ from memhammer.ir.stmt import (
 from memhammer.lockstep.divergence import is_barrier, lets_threads_exit
 from memhammer.lockstep.storage import Storage
 
-_BARRIER = Effect(ops.call(intrinsics.BARRIER, "void"))
+_BARRIER, _GLOBAL_BARRIER, _WAVE_SYNC, _ACTIVE_SYNC = (
+    ops.call(name, "void")
+    for name in (
+        intrinsics.BARRIER,
+        intrinsics.GLOBAL_BARRIER,
+        intrinsics.WAVE_SYNC,
+        intrinsics.ACTIVE_SYNC,
+    )
+)
 
 
 class _Touch(NamedTuple):
@@ -49,20 +58,22 @@ class _Summary(NamedTuple):
 
 
 def place_barriers(body: Body, kernel: Kernel, storage: Storage) -> Body:
-    barriers = _Barriers(kernel, storage)
+    barriers = _Barriers(kernel, storage, apart=_Barriers(kernel, storage, apart=None))
     placed, _ = barriers.block(body)
     in_memory = frozenset(
         t for t in barriers.touches(statements(body)) if t.buffer.scope == "global"
     )
     if not barriers.meet(in_memory, in_memory):
         return placed
-    stronger = Effect(ops.call(intrinsics.GLOBAL_BARRIER, "void"))
-    return rewrite(placed, lambda stmt: [stronger if is_barrier(stmt) else stmt])
+    return rewrite(placed, lambda stmt: [Effect(_GLOBAL_BARRIER) if is_barrier(stmt) else stmt])
 
 
 class _Barriers:
-    def __init__(self, kernel: Kernel, storage: Storage) -> None:
-        self.storage = storage
+    """`apart` does the same where threads take different paths, and is None in that one."""
+
+    def __init__(self, kernel: Kernel, storage: Storage, apart: _Barriers | None) -> None:
+        self.storage, self.apart = storage, apart
+        self.barrier = Effect(_BARRIER if apart else _ACTIVE_SYNC)
         self.threads = [index for index in kernel.units.values() if index.hi]
 
     def touches(self, stmts: Iterable[Stmt]) -> _Touches:
@@ -106,32 +117,45 @@ class _Barriers:
 
     def block(self, body: Body) -> tuple[Body, _Summary]:
         result: list[Stmt] = []
-        first, last, is_open, all_here = _NONE, _NONE, True, True
-        for original in body:
-            stmt, summary = self._statement(original) if all_here else self._whole(original)
-            if all_here and self.meet(last, summary.first):
-                result.append(_BARRIER)
+        first, last, is_open = _NONE, _NONE, True
+        for stmts, summary in self._steps(body):
+            if self.meet(last, summary.first):
+                result.append(self.barrier)
                 last, is_open = _NONE, False
-            result.append(stmt)
+            result += stmts
             first |= summary.first if is_open else _NONE
             last = summary.last | (last if summary.is_open else _NONE)
             is_open &= summary.is_open
-            all_here &= not lets_threads_exit(stmt)
         return tuple(result), _Summary(first, last, is_open)
 
-    def _whole(self, stmt: Stmt) -> tuple[Stmt, _Summary]:
-        touches = self.touches(statements([stmt]))
-        return stmt, _Summary(touches, touches, is_open=not is_barrier(stmt))
+    def _steps(self, body: Body) -> Iterator[tuple[Body, _Summary]]:
+        for position, stmt in enumerate(body):
+            if isinstance(stmt, Effect):
+                is_partial = stmt.value is _WAVE_SYNC and not self.apart
+                is_weaker = stmt.value is _WAVE_SYNC and bool(self.apart)
+                yield (self.barrier if is_partial else stmt,), _Summary(_NONE, _NONE, is_weaker)
+            elif not isinstance(stmt, Control):
+                yield self._whole((stmt,))
+            elif self.apart and lets_threads_exit(stmt):
+                yield self._whole(self.apart.block(body[position:])[0])
+                return
+            elif self.apart and stmt.divergent and not any(map(is_barrier, statements([stmt]))):
+                yield self._whole(self.apart.block((stmt,))[0])
+            else:
+                changed, summary = self._control(stmt)
+                yield (changed,), summary
 
-    def _statement(self, stmt: Stmt) -> tuple[Stmt, _Summary]:
-        if not isinstance(stmt, Control) or stmt.divergent:
-            return self._whole(stmt)
+    def _whole(self, body: Body) -> tuple[Body, _Summary]:
+        touches = self.touches(statements(body))
+        return body, _Summary(touches, touches, is_open=True)
+
+    def _control(self, stmt: Control) -> tuple[Stmt, _Summary]:
         test = self.touches([stmt])
 
         def after_test(body: Body) -> tuple[Body, _Summary]:
             placed, inner = self.block(body)
             if self.meet(test, inner.first):
-                return (_BARRIER, *placed), _Summary(test, inner.last, False)
+                return (self.barrier, *placed), _Summary(test, inner.last, False)
             carried = test if inner.is_open else _NONE
             return placed, _Summary(test | inner.first, inner.last | carried, inner.is_open)
 
@@ -143,8 +167,8 @@ class _Barriers:
             return dataclasses.replace(stmt, body=body, otherwise=otherwise), summary
         jumps = leaves(body, ("break", "continue"))
         last = self.touches(statements([stmt])) if jumps else inner.last
-        if self.meet(last, inner.first) and not lets_threads_exit(stmt):
-            body, inner = (_BARRIER, *body), _Summary(test, last, False)
+        if self.meet(last, inner.first):
+            body, inner = (self.barrier, *body), _Summary(test, last, False)
         runs = isinstance(stmt, For) and stmt.extent.lo > 0 and not jumps
         summary = _Summary(inner.first, last if runs else last | test, inner.is_open or not runs)
         return dataclasses.replace(stmt, body=body), summary

@@ -225,6 +225,8 @@ class Machine:
             case intrinsics.COUNTED_BARRIER:
                 self.copies.wait_for_older(mask, args[0].value)
                 self._effect(intrinsics.BARRIER, (), mask)
+            case intrinsics.ACTIVE_SYNC:
+                pass  # lanes run in step here
             case intrinsics.PRIORITY | intrinsics.SCHEDULE_FENCE | intrinsics.AWAIT_STREAM:
                 pass  # waves run in step here, and kernels one after another
             case intrinsics.PRINT | intrinsics.ASSERTION_FAILED:

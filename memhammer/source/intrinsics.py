@@ -27,7 +27,7 @@ from memhammer.ir.stmt import (
 )
 
 _TAKEN = {*WMMA, cross_thread.ALLREDUCE, "tvm_storage_sync", "atomic_add"}
-_TAKEN |= {"call_extern", "call_pure_extern"}  # the reader names these
+_TAKEN |= {"buffer_data", "call_extern", "call_pure_extern"}  # the reader judges these
 
 
 def refuse_intrinsics(func: tirx.PrimFunc) -> None:

@@ -5,7 +5,7 @@ import pytest
 
 import memhammer as mh
 from tests.compiler.tiles import Lowered, data, program
-from tests.support import ARCHS, emulator, simulated
+from tests.support import ARCHS, emulator, parse, simulated
 
 LINE = {"A": data(1024, dtype="int32"), "B": np.zeros(1024, "int32")}
 SCHEDULED = 'T.func_attr({"tirx.is_scheduled": True})'
@@ -59,6 +59,44 @@ def test_a_scheduled_function_gets_its_barriers_placed(memory):
         """
     got = result(program(body, LINE, header=SCHEDULED), "gfx1151")
     np.testing.assert_array_equal(got[:128], np.roll(A[:128], -150))
+
+
+@each_executor
+@pytest.mark.parametrize("sync", ["", 'T.tvm_storage_sync("warp")'])
+def test_a_part_of_a_wave_stays_in_step(sync, arch, emulated):
+    body = f"""
+        S = shared(64, dtype="int32")
+        {threads(64)}
+          S[tx] = A[tx]
+          T.tvm_storage_sync("shared")
+          if tx < 16:
+            for step in range(5):
+              other: T.let = S[tx + (16 >> step)]
+              {sync}
+              S[tx] += other
+              {sync}
+          if tx == 0:
+            B[0] = S[0]
+        """
+    assert result(program(body, LINE), arch, emulated)[0] == A[:32].sum()
+    assert len(Lowered(program(body, LINE), arch).calls("active_sync")) == 2 * 5
+
+
+def test_a_program_in_the_form_that_tvm_lowers_to():
+    func = parse("""
+@T.prim_func
+def reverse(A: T.Buffer((32, 32), "int32"), B: T.Buffer((1024,), "int32")):
+    Flat = T.decl_buffer((1000,), "int32", data=A.data, elem_offset=8)
+    tx = T.launch_thread("threadIdx.x", 32)
+    S = T.decl_buffer((128,), "int32", scope="shared")
+    v = Flat[T.ramp(tx * 4, 1, 4)]
+    S[T.ramp(tx * 4, 1, 4)] = v * v
+    T.tvm_storage_sync("shared")
+    B[tx] = S[127 - tx]
+""")
+    (_, got), _ = simulated(func, "gfx942", A.reshape(32, 32), LINE["B"])
+    np.testing.assert_array_equal(got[:32], A[135:103:-1] ** 2)
+    assert Lowered(func, "gfx942").load_types("A") == {"int32x4"}
 
 
 def test_tiles_share_lds_where_they_would_not_fit_apart():
