@@ -30,6 +30,7 @@ class Timing:
     load_rate: int = 64
     load_bytes_in_flight: int = 32 * KIB
     load_latency: int = 500  # between that of the L2 cache and that of idle memory
+    streaming_latency: int = 1500  # assumed, while the whole chip reads memory as fast as it can
     scalar_latency: int = 64
     queue: int = 8  # requests to LDS, or to memory, that two SIMDs can have waiting
     barrier: int = 28

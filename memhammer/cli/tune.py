@@ -66,7 +66,7 @@ def run(args: argparse.Namespace) -> int:
     else:
         print(
             f"No GPU is used, so nothing is timed. Candidates for {setup.simulate} are checked on "
-            "the simulator\nand ranked by spills, occupancy and instruction counts: an estimate."
+            "the simulator\nand ranked by spills and a model of the main loop: an estimate."
         )
     searched: dict[tuned.Question, str] = {}
     with harness.start_workers(args.jobs, args.limit, on_gpu=bool(card)) as workers:
@@ -122,8 +122,8 @@ def _figures(outcome: Outcome) -> dict[str, str]:
     return {
         "spills": str(estimate.spills),
         "waves a SIMD": f"{estimate.occupancy:g}",
-        f"instructions a {estimate.unit}": f"{estimate.instructions:,.1f}",
-    }
+        estimate.unit: f"{estimate.cost:,.1f}",
+    } | ({"main stall": estimate.stall} if estimate.stall else {})
 
 
 def _describe(search: Search) -> str:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from memhammer.arch import Arch
+from memhammer.arch import Arch, lookup
 from memhammer.arch.occupancy import occupancy
+from memhammer.arch.timing import SIMDS
 from memhammer.errors import CompileWarning
 from memhammer.ir.lowered import Frame
 from memhammer.plan import Plan
 from memhammer.report import page, text
 from memhammer.report.copies import Copy, Tile, copies_of, notes_of, tiles_of
+from memhammer.report.cycles import Cycles, model_cycles
 from memhammer.report.resources import read_resources
 
 __all__ = ["Report", "make_report"]
@@ -37,6 +40,14 @@ class Report:
     copies: tuple[Copy, ...]
     notes: tuple[str, ...]
     warnings: tuple[CompileWarning, ...]
+    _assembly: str = field(default="", compare=False)
+
+    @functools.cached_property
+    def cycles(self) -> Cycles | None:
+        """The model of its steady loop: on AMD chips with matrix units, if it has such a loop."""
+        chip = lookup(self.arch)
+        waves, workgroup = round(SIMDS * self.occupancy), -(-self.threads // chip.wave)
+        return model_cycles(self._assembly, chip, waves, workgroup)
 
     @property
     def lds_conflicts(self) -> int:
@@ -74,5 +85,6 @@ def make_report(
         copies=copies,
         notes=notes_of(plan, copies) if plan else (why_no_plan,),
         warnings=warnings,
+        _assembly=assembly,
         **used._asdict(),
     )

@@ -33,6 +33,12 @@ def kernel_rows(report: Report) -> Rows:
         ("occupancy", f"{waves}, limited by {report.occupancy_limit}"),
         ("instructions", f"{report.instructions}{matrix}"),
     ]
+    if cycles := report.cycles:
+        rates = f"matrix pipes {cycles.matrix_busy:.0%} busy, " * bool(cycles.matrix_busy)
+        rates += f"{cycles.loaded_bytes:.1f} bytes loaded a cycle"
+        share = cycles.stalls.get(cycles.main_stall, 0)
+        rows.append(("steady loop", f"modelled: {cycles.per_trip:.0f} cycles a trip, {rates}"))
+        rows.append(("main stall", f"waves wait for {cycles.main_stall}, {share:.0%} of the time"))
     for tile in report.tiles:
         stages = f" in {tile.stages} stages" * (tile.stages > 1)
         place = f"{tile.bytes} bytes{stages} at offset {tile.offset}"

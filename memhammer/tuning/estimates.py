@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 ENOUGH_WAVES = 2  # on each SIMD, for one to compute while another waits
 _LABEL = re.compile(r"([.$\w]+):")
@@ -29,13 +30,28 @@ _LOADED_BYTES = {
 class Estimate:
     spills: int
     occupancy: float
-    instructions: float  # for each unit of work
+    cost: float  # for each unit of work: cycles where they are modelled, else instructions
     unit: str
+    stall: str = ""  # what the modelled waves mostly wait for
 
     @property
     def rank(self) -> tuple[float, ...]:
         """Less is better."""
-        return self.spills, -min(self.occupancy, ENOUGH_WAVES), self.instructions
+        waves = ENOUGH_WAVES if self.stall else min(self.occupancy, ENOUGH_WAVES)
+        return self.spills, -waves, self.cost
+
+
+def estimate(launch: Any, streams: bool) -> Estimate:
+    """`streams` says that the problem's work is its bytes, and not its products."""
+    report = launch.report
+    if not (cycles := report.cycles):
+        cost, unit = leanest_loop(launch.assembly)
+        return Estimate(report.spills, report.occupancy, cost, f"instructions a {unit}")
+    if cycles.loaded_bytes and (streams or not cycles.matrix_busy):
+        cost, unit = 1024 / cycles.loaded_bytes, "cycles a KiB"
+    else:
+        cost, unit = 100 / cycles.matrix_busy, "cycles for 100 of products"
+    return Estimate(report.spills, report.occupancy, cost, unit, cycles.main_stall)
 
 
 def _multiply_adds(instruction: str) -> float:

@@ -16,8 +16,10 @@ from memhammer.benchmarks.trials import Inputs, make_trial
 from memhammer.benchmarks.workers import WorkerError, Workers, first_line
 from memhammer.benchmarks.workloads import Workload
 from memhammer.tuning import tuned
-from memhammer.tuning.estimates import Estimate, leanest_loop
+from memhammer.tuning.estimates import estimate
 from memhammer.tuning.search import Outcome, Search
+
+_STREAMING_FLOPS = 64  # for each byte; with fewer, any card waits for its memory
 
 
 def _launches(workload: Workload, arch: str, note: Callable[[], object] = tuple) -> Sequence[Any]:
@@ -63,9 +65,9 @@ def _estimated(workload: Workload, setup: Setup, kernel: str, tiles: Any) -> Out
     # The tiles shape what is launched right after they are asked for; a second pass is far shorter.
     shaped = [x for x in launches if any(q.kernel == kernel for q in x.result)]
     main = max(shaped or launches, key=lambda launch: launch.report.instructions)
-    estimate = Estimate(main.report.spills, main.report.occupancy, *leanest_loop(main.assembly))
+    found = estimate(main, streams=0 < workload.flops < _STREAMING_FLOPS * workload.bytes)
     return dataclasses.replace(
-        _checked(workload.miniature(), setup, kernel, tiles), estimate=estimate
+        _checked(workload.miniature(), setup, kernel, tiles), estimate=found
     )
 
 

@@ -10,6 +10,7 @@ from memhammer.benchmarks.workloads import Gemm
 from memhammer.cli import main
 from memhammer.problems import parse
 from memhammer.tuning import tuned, tuner
+from memhammer.tuning.estimates import Estimate
 from memhammer.tuning.tiles import Tiles
 
 SHAPE = {"name": "small", "dtype": "float16", "m": 64, "n": 64, "k": 64}
@@ -94,7 +95,7 @@ def test_an_interrupted_search_keeps_what_it_found(here, file, monkeypatch, caps
         if len(tried) == 2:
             raise KeyboardInterrupt
         tried.append(tiles)
-        return tuner.Outcome(tiles, estimate=tuner.Estimate(0, 2, 10 - len(tried), "unit"))
+        return tuner.Outcome(tiles, estimate=Estimate(0, 2, 10 - len(tried), "unit"))
 
     monkeypatch.setattr(tuner, "_estimated", estimate_two)
     assert main(COMMAND) == 130
