@@ -14,6 +14,7 @@ from memhammer.ir.lowered import Frame
 from memhammer.ir.stmt import Function
 
 _WAVES = 2  # on a SIMD, so that one multiplies while the other waits
+_HOPELESS = 160  # bytes spilled by each lane, which no leaner schedule saves
 
 
 class Compiled(NamedTuple):
@@ -50,6 +51,9 @@ def compile_kernel(function: Function, arch: Arch) -> Compiled:
     for style in styles:
         if not (compiled := scheduled(style, _WAVES if shares else 1)).spills:
             return compiled
+        if shares and compiled.number("private_segment_fixed_size") > _HOPELESS:
+            alone = scheduled(style, 1)
+            return _compiled(AmdGenerator(function, arch)) if alone.spills else alone
     plain = _compiled(AmdGenerator(function, arch))
     if shares and plain.number("vgpr_count") > half:  # it has a SIMD to itself in any case
         if not (compiled := scheduled(styles[0], 1)).spills:

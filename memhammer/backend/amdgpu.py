@@ -112,11 +112,8 @@ class AmdGenerator(AmdLanes, AmdProducts, AmdConversions, AmdMemory, Atomics):
                 return self.offset_load(call.dtype, *args)
             case calls.KEEP_ORDER:
                 return self.call("void", "llvm.amdgcn.sched.barrier", i32(0))
-            case calls.COMPUTED if args[0].type in ("float", "i32", "<2 x i16>", "<2 x half>"):
-                word = self.bitcast(args[0], "i32")
-                return self.make("void", f'call void asm sideeffect "", "v"({word})')
             case calls.COMPUTED:
-                return Value("void", "")
+                return self._pin(args[0], call.args[0].dtype)
             case calls.OPAQUE:
                 return self.make("i32", f'call i32 asm sideeffect "", "=v,0"({args[0]})')
             case calls.UNLIKELY:
@@ -159,6 +156,14 @@ class AmdGenerator(AmdLanes, AmdProducts, AmdConversions, AmdMemory, Atomics):
         raise CompileError(
             f"{self.arch.name} has no '{name}'", "lower the program for this architecture"
         )
+
+    def _pin(self, value: Value, dtype: str) -> Value:
+        """An empty instruction that reads a value, if that fills whole vector registers."""
+        count, rest = divmod(dtypes.size(dtype), 4)
+        if rest or dtype.startswith("bool"):
+            return Value("void", "")
+        words = self.bitcast(value, llvm_type(dtypes.vector("int32", count)))
+        return self.make("void", f'call void asm sideeffect "", "v"({words})')
 
     def _compute(self, expr: Expr) -> Value:
         if expr.op == "select" and _is_guarded_shared_read(expr):

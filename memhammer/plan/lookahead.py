@@ -120,7 +120,7 @@ def _is_for_one_part(copy: Nest, loop: For, front: list[Stmt], back: list[Stmt])
 
 
 def _fits(parts: _Parts, arch: Arch, threads: Threads) -> bool:
-    """Whether two waves still fit on a SIMD, with two results of the front at a time."""
+    """Whether a second set of the front's results fits, without costing the SIMD a wave."""
 
     def registers(tiles: set[Buffer], lanes: int) -> int:
         return sum(tile.count * dtypes.size(tile.dtype) for tile in tiles) // (4 * lanes)
@@ -129,10 +129,11 @@ def _fits(parts: _Parts, arch: Arch, threads: Threads) -> bool:
     products = [stmt for stmt in parts.front + parts.back if _is_product(stmt)]
     kept = buffers_written(*products) | (_reads(products) - buffers_written(*parts.back))
     needed = registers({tile for tile in kept if tile.in_registers}, arch.wave)
-    needed += registers(results, arch.wave) + _OTHER_REGISTERS
+    needed += _OTHER_REGISTERS
     if not arch.async_copy_bytes:
         needed += registers({copy.buffer for copy in parts.copies}, threads.count)
-    return needed <= capacity(arch).registers // 2
+    room = capacity(arch).registers
+    return needed + registers(results, arch.wave) <= (room if needed > room // 2 else room // 2)
 
 
 def _shifted(loop: For, parts: _Parts) -> Iterator[Stmt]:

@@ -102,6 +102,7 @@ class ThreadMap:
     runs: Mapping[Expr, int]  # consecutive, aligned coordinates that one thread holds
     layout: LaneLayout | None = None
     digits: tuple[Digit, ...] = ()
+    by_wave: bool = False  # each wave goes through the digits in a stretch of its own
 
     def points(self, steps: Offsets | None = None) -> Iterator[dict[Expr, int]]:
         """Every offset, or only the multiples of `steps`."""
@@ -139,12 +140,22 @@ def lane_map(axes: Sequence[Expr], layout: LaneLayout, threads: Threads) -> Thre
     return ThreadMap((Batch(start),), offsets, runs, layout)
 
 
-def digit_map(digits: Sequence[Digit], runs: Offsets, team: Team, threads: Threads) -> ThreadMap:
-    """Deal blocks of `runs` elements to consecutive threads, the first digit fastest."""
+def digit_map(
+    digits: Sequence[Digit], runs: Offsets, team: Team, threads: Threads, by_wave: bool = False
+) -> ThreadMap:
+    """Deal blocks of `runs` elements to consecutive threads, the first digit fastest.
+
+    `by_wave` gives each wave one stretch of the blocks, where they can be shared out evenly.
+    """
     member, size = threads.members(team)
     blocks = math.prod(digit.count for digit in digits)
+    firsts = range(0, blocks, size)
+    if by_wave := by_wave and team is Team.WORKGROUP and blocks > size and blocks % size == 0:
+        lane, lanes = threads.members(Team.EACH)
+        share = blocks // size * lanes
+        member, firsts = lane + threads.unit * share, range(0, share, lanes)
     batches = []
-    for first in range(0, blocks, size):
+    for first in firsts:
         start = dict.fromkeys(runs, const(0))
         below = 1
         for digit in digits:
@@ -153,4 +164,4 @@ def digit_map(digits: Sequence[Digit], runs: Offsets, team: Team, threads: Threa
             start[digit.axis] += position % digit.count * digit.step
         batches.append(Batch(start, ops.lt(member + first, blocks)))
     offsets = {axis: range(run) for axis, run in runs.items()}
-    return ThreadMap(tuple(batches), offsets, runs, None, tuple(digits))
+    return ThreadMap(tuple(batches), offsets, runs, None, tuple(digits), by_wave)

@@ -47,6 +47,10 @@ class Dealer:
             dealt = dealt if nest.buffer.in_registers else self._by_one_wave(dealt)
         else:
             dealt = copy_map or self._copy_map(inside)
+            # A wave that keeps to one page of a gather needs one table entry and one base.
+            gathers = any(loads(*source.args) for source in nest.sources)
+            if gathers and in_loop and self.arch.scalar_loads and not copy_map:
+                dealt = digit_map(dealt.digits, dealt.runs, nest.team, self.threads, by_wave=True)
         variants: tuple[Variant, ...] = (self._variant(ops.TRUE, nest, dealt, tiling),)
         if inside is not nest:
             fast = self._variant(condition, inside, dealt, tiling)

@@ -26,6 +26,7 @@ _TIMED = (Kind.READ, Kind.WRITE, Kind.FENCE, Kind.LOOKUP)
 _FILLERS = (Kind.FREE, Kind.VECTOR, Kind.EXCHANGE)
 _MOST_LDS_SHARE = 0.75  # of the loop's time; accesses that need more are packed closer
 _LOAD_SPACING = 32  # cycles; a burst of loads would fill the queue, and stop the wave
+_KEEP_ORDER = Effect(ops.call(KEEP_ORDER, "void"))
 
 
 class Order:
@@ -108,27 +109,43 @@ class Order:
         return first
 
     def statements(self) -> Iterator[Stmt]:
-        keep = Effect(ops.call(KEEP_ORDER, "void"))
         self._fill_gaps()
-        previous = None
-        made: dict[Node, None] = {}
+        previous, awaited = None, self._shared_waits()
+        made: dict[Node, None] = {}  # since the last branch
         for node in self.placed:
             if node.kind not in (Kind.FREE, Kind.ARRIVING):
                 if previous and not (node.kind in _FILLERS and previous in _FILLERS):
-                    yield keep
+                    yield _KEEP_ORDER
                 previous = node.kind
+            if node in awaited:
+                yield from (*_computed(awaited[node]), _KEEP_ORDER)
             if isinstance(node.stmts[-1], If):  # or LLVM would sink these past the branch
-                values = (done.stmts[0] for done in made if {*made, node}.isdisjoint(done.users))
-                yield from (
-                    Effect(ops.call(COMPUTED, "void", let.var))
-                    for let in values
-                    if isinstance(let, Let)
-                )
+                for done in made:
+                    yield from _computed(done) if {*made, node}.isdisjoint(done.users) else ()
                 made.clear()
             if node.kind is Kind.VECTOR:
                 made[node] = None
             yield from node.stmts
-        yield keep
+        yield _KEEP_ORDER
+
+    def _shared_waits(self) -> dict[Node, Node]:
+        """A wait takes a turn to issue too, so one covers the reads of the next product as well."""
+        places = {node: place for place, node in enumerate(self.placed)}
+        found: dict[Node, Node] = {}
+        arrived = -1  # reads finish in order
+
+        def last_read(product: Node) -> Node | None:
+            reads = (need for need in product.needs if need.kind is Kind.READ)
+            return max(reads, key=places.__getitem__, default=None)
+
+        for product, following in itertools.pairwise(self.products if self.timing.overlaps else ()):
+            own, ahead = last_read(product), last_read(following)
+            if own and places[own] > arrived:
+                arrived = places[own]
+                in_time = ahead and self.due[ahead] + self.lead * 3 / 4 <= self.due[product]
+                if ahead and in_time and arrived < places[ahead] < places[product]:
+                    found[product], arrived = ahead, places[ahead]
+        return found
 
     def _by_urgency(self, nodes: list[Node]) -> list[Node]:
         return sorted(nodes, key=lambda node: (self.due[node], self.numbers[node]))
@@ -212,6 +229,11 @@ class Order:
         for node in self.graph.nodes:
             behind[node] = max((numbers.get(n, behind[n]) for n in node.needs), default=-1)
         return behind
+
+
+def _computed(node: Node) -> list[Stmt]:
+    lets = (stmt for stmt in node.stmts if isinstance(stmt, Let))
+    return [Effect(ops.call(COMPUTED, "void", let.var)) for let in lets]
 
 
 def _product_order(nodes: list[Node]) -> list[Node]:
