@@ -26,7 +26,7 @@ class Capacity:
 
 
 _CDNA = Capacity(8, 512, 8, 64 * KIB, 512, 16, addressable=512)
-_RDNA = Capacity(16, 1536, 24, 128 * KIB, 512, 32)
+_RDNA = Capacity(16, 1536, 24, 128 * KIB, 1024, 32)
 _SMALL_RDNA = replace(_RDNA, registers=1024, register_step=16)
 _AMPERE = Capacity(16, 512, 8, 164 * KIB, 128, 32, lds_reserved=KIB)
 _HOPPER = replace(_AMPERE, lds_bytes=228 * KIB)

@@ -116,6 +116,8 @@ class AmdGenerator(AmdLanes, AmdProducts, AmdConversions, AmdMemory, Atomics):
                 return self._pin(args[0], call.args[0].dtype)
             case calls.OPAQUE:
                 return self.make("i32", f'call i32 asm sideeffect "", "=v,0"({args[0]})')
+            case calls.OPAQUE_SCALAR:
+                return self.make(args[0].type, f'call {args[0].type} asm "", "=s,0"({args[0]})')
             case calls.UNLIKELY:
                 return self.call("i1", "llvm.expect", *args, _NO)
             case intrinsics.PRIORITY:

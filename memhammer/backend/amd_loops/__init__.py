@@ -22,7 +22,7 @@ from typing import NamedTuple
 
 from memhammer.arch import Arch
 from memhammer.arch.timing import Timing, timing
-from memhammer.backend.amd_loops.calls import KEEP_ORDER, OPAQUE
+from memhammer.backend.amd_loops.calls import KEEP_ORDER, OPAQUE, OPAQUE_SCALAR
 from memhammer.backend.amd_loops.graph import Graph, Kind, Surroundings, period, prefetched_tiles
 from memhammer.backend.amd_loops.order import Order, runs_ahead
 from memhammer.backend.amd_loops.rotation import rotated
@@ -140,7 +140,8 @@ def _scheduled(loop: For, around: Surroundings, lead: int, is_rotated: bool) -> 
     # registers for products that run ahead.
     phase = steady.first.value % 2 if steady.first.is_const else 0
     exprs = (expr for stmt in statements(steady.body) for expr in stmt.exprs())
-    graph = unrolled(2 if period(exprs, loop.var) == 2 else 1)
+    slots = period(exprs, loop.var)
+    graph = unrolled(2 if slots == 2 else 1)
     if graph.iterations == 1 and lead and runs_ahead(graph):
         graph = unrolled(2)
     index, unroll, phase = graph.index, graph.iterations, phase % graph.iterations
@@ -165,7 +166,10 @@ def _scheduled(loop: For, around: Surroundings, lead: int, is_rotated: bool) -> 
         yield Let(first, ops.cast(ops.binary("max", start, 0), dtype))
         yield _part(loop, first * 0, first)
     yield Let(count, ops.cast(rounds, dtype))
-    body = (Let(index, first - phase + round_ * unroll), *graph.tiles, *ordered, *graph.ending)
+    position = first - phase + round_ * unroll
+    if slots > 2:  # or LLVM gives each address in the ring a register that counts along
+        position = ops.call(OPAQUE_SCALAR, dtype, position)
+    body = (Let(index, position), *graph.tiles, *ordered, *graph.ending)
     main = For(round_, count, body=body)
     yield If(
         ops.lt(count * 0, count), body=(*substituted(first_reads, {index: first - phase}), main)
