@@ -42,6 +42,8 @@ class Arch:
     # The bytes that one atomic add takes, for the types of which that is several elements.
     packed_atomics: tuple[tuple[str, int], ...] = (("float16", 4), ("bfloat16", 4))
     max_threads: int = 1024
+    dies: int = 1  # each with an L2 cache of its own; workgroups are dealt out to them in turn
+    units_in_a_multiprocessor: int = 1  # RDNA's runtime counts pairs of compute units (WGPs)
 
     def pick(self, table: Mapping[str, Row]) -> Row:
         """The table's row for this chip, for its family, or for the nearest family with one."""
@@ -87,6 +89,7 @@ _CDNA3 = replace(
     _CDNA2,
     name="gfx942",
     family="cdna3",
+    dies=8,
     matrix=instructions.MFMA + byte_instructions.CDNA3,
     products_flush=False,
     fp8=("float8_e4m3fnuz",),
@@ -116,6 +119,7 @@ _RDNA2 = Arch(
     dot2=("float16",),
     scalar_loads=True,
     features=frozenset({"row_xmask", "permlanex16", "store_counter", "old_wait_fields"}),
+    units_in_a_multiprocessor=2,
 )
 _RDNA3 = Arch(
     "gfx1100",
@@ -128,6 +132,7 @@ _RDNA3 = Arch(
     dot2=("float16", "bfloat16"),
     scalar_loads=True,
     features=frozenset({"row_xmask", "permlanex16", "store_counter"}),
+    units_in_a_multiprocessor=2,
 )
 _RDNA4 = replace(
     _RDNA3,

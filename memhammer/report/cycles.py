@@ -2,7 +2,7 @@
 
 All the waves of one CU (on RDNA, one WGP) go round the loop, each in the order of its instructions.
 They compete for their SIMD's ports and matrix pipe, and for the LDS and the path to memory. There
-are no caches, bank conflicts, instruction fetches or limits of power, so it predicts no card's time.
+are no caches, bank conflicts, instruction fetches or limits of power, so it predicts no timing.
 """
 
 from __future__ import annotations

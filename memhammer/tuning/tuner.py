@@ -66,9 +66,7 @@ def _estimated(workload: Workload, setup: Setup, kernel: str, tiles: Any) -> Out
     shaped = [x for x in launches if any(q.kernel == kernel for q in x.result)]
     main = max(shaped or launches, key=lambda launch: launch.report.instructions)
     found = estimate(main, streams=0 < workload.flops < _STREAMING_FLOPS * workload.bytes)
-    return dataclasses.replace(
-        _checked(workload.miniature(), setup, kernel, tiles), estimate=found
-    )
+    return dataclasses.replace(_checked(workload.miniature(), setup, kernel, tiles), estimate=found)
 
 
 def questions(workload: Workload, setup: Setup, workers: Workers) -> list[tuned.Question]:

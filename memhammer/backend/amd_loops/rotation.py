@@ -26,7 +26,7 @@ from memhammer.ir.stmt import (
     statements,
 )
 
-BARRIERS = (intrinsics.BARRIER, intrinsics.GLOBAL_BARRIER)
+BARRIERS = (intrinsics.BARRIER, intrinsics.GLOBAL_BARRIER, intrinsics.COUNTED_BARRIER)
 
 
 def rotated(

@@ -62,7 +62,7 @@ class _Finder:
             if isinstance(stmt, Let) and self._is_foreseeable(stmt.value):
                 self.formulas[stmt.var] = substitute(stmt.value, self.formulas)
             if isinstance(stmt, If):
-                taken = bool(stmt.otherwise) or not _only_masks(stmt.body)
+                taken = bool(stmt.otherwise) or not _is_for_edges(stmt.body)
                 if self._assume(stmt.condition if taken else ops.negate(stmt.condition)):
                     self.resolved += 1
                     yield from self.resolve(stmt.body if taken else ())
@@ -91,12 +91,13 @@ class _Finder:
         return True
 
 
-def _only_masks(body: Body) -> bool:
-    """A branch without calls or accesses to memory applies a mask, and is steadily skipped."""
+def _is_for_edges(body: Body) -> bool:
+    """Whether a branch only applies a mask, or drains a ring at the loop's end."""
     inner = list(statements(body))
     parts = walk(*(expr for stmt in inner for expr in stmt.exprs()))
     buffers = buffers_read(*inner) | buffers_written(*inner)
-    return all(buffer.in_registers for buffer in buffers) and all(e.op != "call" for e in parts)
+    calls = {part.value for part in parts if part.op == "call"} - {intrinsics.COPY_WAIT}
+    return not calls and all(buffer.in_registers for buffer in buffers)
 
 
 def _limit(comparison: Expr, index: Expr) -> tuple[bool, Expr] | None:
