@@ -73,8 +73,9 @@ def _branches(body: Any) -> Iterator[Any]:
             yield inner.block
 
 
-def uncast(value: Any) -> Any:
-    return uncast(value.value) if isinstance(value, tirx.Cast) else value
+def assumptions(sch: Schedule) -> list[Any]:
+    calls = find(sch.mod[sch.func_working_on].body, "Call")
+    return [call.args[0] for call in calls if getattr(call.op, "name", "") == "tirx.assume"]
 
 
 def is_load(value: Any, buffer: Any) -> bool:
@@ -138,6 +139,10 @@ def loops_round(sch: Schedule, block: SBlockRV) -> list[Any]:
         loops.append(parent.stmt)
         parent = parent.parent
     return loops[::-1]
+
+
+def root_of(sch: Schedule) -> SBlockRV:
+    return sch.get_sblock(sch.mod[sch.func_working_on].body.block.name_hint)
 
 
 def realize_of(sch: Schedule, block: SBlockRV) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 from tvm.s_tir import Schedule
 
 from memhammer import _per_chip
+from memhammer.schedules import _accesses
 
 
 def given(**sizes: int | None) -> dict[str, Any]:
@@ -33,6 +34,6 @@ def apply_recipe(
             steps(again, chip)
             return again.mod[again.func_working_on]
 
-        sch.annotate(sch.get_sblock("root"), _per_chip.MARK, 1)
+        sch.annotate(_accesses.root_of(sch), _per_chip.MARK, 1)
         _per_chip.remember(sch.mod[sch.func_working_on], schedule_for)
     return sch

@@ -69,7 +69,7 @@ def schedule_attention(
 def _schedule(sch: Schedule, attention: Attention, tiles: AttentionTiles) -> None:
     product = next(
         block
-        for block in sch.get_child_blocks(sch.get_sblock("root"))
+        for block in sch.get_child_blocks(_accesses.root_of(sch))
         if any(attention.key.same_as(x.loop_var) for x in _accesses.loops_round(sch, block))
     )
     wave, step = _tile_loops(sch, product, attention, tiles)

@@ -5,10 +5,14 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+import tvm
+from tvm import tirx
 from tvm.s_tir import Schedule
 from tvm.s_tir.schedule import SBlockRV
 
+from memhammer.arch import lookup
 from memhammer.schedules import _accesses
+from memhammer.schedules._attempts import attempt
 from memhammer.schedules.recipes._tiles import apply_recipe, given
 from memhammer.schedules.staging import read_at, write_at
 from memhammer.schedules.tiles.gemm import GemmTiles, gemm_tiles
@@ -41,28 +45,34 @@ def schedule_matmul(
         product = sch.get_sblock(block)
         if (count := len(_accesses.loops_round(sch, product))) < 3:
             raise ValueError(f"block '{block}' must have the loops i, j and k, but has {count}")
-        tiles = table_tiles(sch, product, chip) if chip else _ANY_CHIP
-        tiles = replace(tiles, **sizes)
+        tiles = replace(_ANY_CHIP, **sizes)
         if chip:
+            a, b = (sch.get(product).reads[i].source for i in _accesses.factors(sch, product))
+            wide = has_whole_vectors([a, b], _accesses.assumptions(sch))
+            wide &= max(a.dtype.bits, b.dtype.bits) <= 16  # as the table's tiles assume
+            tiles = replace(table_tiles(sch, product, chip, "float16", wide), **sizes)
             tiles = replace(tiles, band=bands(sch, product, tiles)[0])
-        tile_product(sch, product, tiles, "wmma.accumulator", wide_stores=bool(chip))
+        tile_product(sch, product, tiles, "wmma.accumulator", chip)
 
     return apply_recipe(sch, steps, arch, is_open=not (arch or sizes))
 
 
-def table_tiles(sch: Schedule, product: SBlockRV, arch: str, wide: bool = True) -> GemmTiles:
+def table_tiles(sch: Schedule, product: SBlockRV, arch: str, dtype: str, wide: bool) -> GemmTiles:
     """The chip's tiles for a product under the loops (batches..., i, j, k)."""
     *batches, m, n, _ = (loop.extent for loop in _accesses.loops_round(sch, product))
-    reads = sch.get(product).reads
-    a, b = (reads[index].source for index in _accesses.factors(sch, product))
     sizes = _accesses.typical(*batches), _accesses.typical(m), _accesses.typical(n)
-    return gemm_tiles(arch, str(a.dtype), *sizes, wide and has_whole_vectors(a, b))
+    return gemm_tiles(arch, dtype, *sizes, wide)
 
 
-def has_whole_vectors(*buffers: Any) -> bool:
+def has_whole_vectors(buffers: list[Any], assumptions: list[Any]) -> bool:
     """Whether every row is known to start at a multiple of 16 bytes."""
-    rows = ((buffer.shape[-1], _VECTOR_BITS // buffer.dtype.bits) for buffer in buffers)
-    return all(_accesses.most(length % count) == 0 for length, count in rows)
+    analyzer = tvm.sym.Analyzer()
+    with analyzer.constraint_scope(tirx.all(tirx.const(True), *assumptions)):
+        return all(
+            analyzer.can_prove(pitch % (_VECTOR_BITS // buffer.dtype.bits) == 0)
+            for buffer in buffers
+            for pitch in list(buffer.strides)[:-1] or list(buffer.shape)[-1:]
+        )
 
 
 def bands(sch: Schedule, product: SBlockRV, tiles: GemmTiles) -> list[int]:
@@ -73,11 +83,11 @@ def bands(sch: Schedule, product: SBlockRV, tiles: GemmTiles) -> list[int]:
 
 
 def tile_product(
-    sch: Schedule, product: SBlockRV, tiles: GemmTiles, scope: str, wide_stores: bool
+    sch: Schedule, product: SBlockRV, tiles: GemmTiles, scope: str, arch: str | None
 ) -> tuple[list[SBlockRV], SBlockRV]:
     """Tile a product under the loops (batches..., i, j, k), with its sums in `scope`.
 
-    The depth, the stages and the band may be sampled. Returns the copies in, and the copy out.
+    The stages and the band may be sampled. Returns the copies in, and the copy out.
     """
     operands = _accesses.factors(sch, product)
     *outer, i, j, k = sch.get_loops(product)
@@ -99,8 +109,11 @@ def tile_product(
 
     loads = [read_at(sch, k_step, product, index, "shared") for index in operands]
     store = write_at(sch, wave, product, 0, scope)
-    if wide_stores:  # a lane holds few neighbours, so the result passes through shared memory
-        store = write_at(sch, grid[-1], store, 0, "shared")
+    m, n, _ = tiles.shape
+    if arch and m * n * sch.get(store).writes[0].source.dtype.bits // 8 <= lookup(arch).lds_bytes:
+        # A lane holds few neighbours, so the result passes through shared memory for wide stores.
+        if attempt(sch, write_at, grid[-1], store, 0, "shared"):
+            (store,) = sch.get_consumers(store)
     sch.annotate(k_step, "num_stages", tiles.stages)
     for axis, loop in zip("xy", [sch.fuse(*grid)] if outer else grid, strict=False):
         sch.bind(loop, f"blockIdx.{axis}")

@@ -13,7 +13,7 @@ from memhammer.schedules._attempts import attempt
 
 
 def all_blocks(sch: Schedule) -> list[SBlockRV]:
-    return list(sch.get_child_blocks(sch.get_sblock("root")))
+    return list(sch.get_child_blocks(_accesses.root_of(sch)))
 
 
 def is_reduced(axis: Any) -> bool:

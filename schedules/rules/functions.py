@@ -13,8 +13,8 @@ from memhammer.schedules._attempts import attempt
 from memhammer.schedules.recipes.attention import schedule_attention
 from memhammer.schedules.rules import blocks
 from memhammer.schedules.rules.choices import Choices
-from memhammer.schedules.rules.products import as_product, schedule_product
-from memhammer.schedules.rules.workgroups import schedule_workgroups
+from memhammer.schedules.rules.products import as_product, schedule_product, split_groups
+from memhammer.schedules.rules.workgroups import schedule_workgroups, share_long_reduction
 from memhammer.schedules.softmax.definitions import read_formulas
 from memhammer.schedules.softmax.recognition import find_product, recognise
 
@@ -60,6 +60,9 @@ def design_spaces(module: Any, arch: str, seed: int) -> list[Schedule]:
 
 
 def _apply_rules(sch: Schedule, arch: str, choices: Choices) -> None:
+    for block in blocks.all_blocks(sch):
+        if not blocks.is_elementwise(sch, block) and not as_product(sch, block):
+            attempt(sch, split_groups, block)
     # What feeds a product must wait until the product has a copy that can take it in.
     for block in blocks.all_blocks(sch):
         if blocks.is_elementwise(sch, block):
@@ -69,6 +72,9 @@ def _apply_rules(sch: Schedule, arch: str, choices: Choices) -> None:
     for block, product in products:
         if product:
             attempt(sch, schedule_product, block, product, arch, choices)
+    for block in blocks.all_blocks(sch):
+        if not (blocks.is_placed(sch, block) or blocks.is_elementwise(sch, block)):
+            attempt(sch, share_long_reduction, block, choices)
     while rest := [block for block in blocks.all_blocks(sch) if not blocks.is_placed(sch, block)]:
         schedule_workgroups(sch, rest[-1], choices)
 

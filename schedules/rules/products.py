@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,8 +18,9 @@ from memhammer.schedules.rules import blocks
 from memhammer.schedules.rules.choices import Choices
 from memhammer.schedules.tiles.gemm import GemmTiles
 
-_MATRIX_TYPES = ("float16", "bfloat16")
-_TYPES = (*_MATRIX_TYPES, "float32")
+_MATRIX_TYPES = ("float16", "bfloat16", "int8", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2")
+_SUM_TYPES = ("float16", "bfloat16", "float32", "int32")
+_SMALLEST_GROUP = 8  # channels, for which a matrix instruction pays
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Product:
     m: list[int]
     n: list[int]
     k: list[int]
-    dtype: str  # of both factors
+    on_matrix_units: bool
 
 
 def as_product(sch: Schedule, block: SBlockRV) -> Product | None:
@@ -38,7 +40,6 @@ def as_product(sch: Schedule, block: SBlockRV) -> Product | None:
     loads = _factor_loads(node)
     if not loads or blocks.shares_loops(sch, block) or not blocks.axis_of_each_loop(sch, block):
         return None
-    types = {str(load.source.dtype) for load in loads}
     a, b = (_accesses.variables(*load.indices) for load in loads)
     parts: dict[str, list[int]] = {"batch": [], "m": [], "n": [], "k": []}
     for position, axis in enumerate(node.iter_vars):
@@ -49,60 +50,95 @@ def as_product(sch: Schedule, block: SBlockRV) -> Product | None:
         else:
             part = "m" if axis.var in a else "n"
         parts[part].append(position)
-    if len(types) > 1 or not types <= set(_TYPES) or not all(parts[part] for part in "mnk"):
+    if not all(parts[part] for part in "mnk"):
         return None
-    return Product(**parts, dtype=types.pop())
+    a_type, b_type = (str(factor.ty.dtype) for factor in _factors(node))
+    suits = (
+        a_type == b_type and a_type in _MATRIX_TYPES and str(node.body.buffer.dtype) in _SUM_TYPES
+    )
+    return Product(**parts, on_matrix_units=suits)
+
+
+def _factors(block: Any) -> list[Any]:
+    """A and B without the casts to the sum's type, if the block is `C += A * B`."""
+    store = block.body
+    is_sum = isinstance(store, tirx.BufferStore) and isinstance(store.value, tirx.Add)
+    if block.init is None or not is_sum:
+        return []
+
+    def narrow(value: Any) -> Any:
+        is_widened = (
+            isinstance(value, tirx.Cast) and value.ty.dtype.bits > value.value.ty.dtype.bits
+        )
+        return value.value if is_widened else value
+
+    for total, term in itertools.permutations((store.value.a, store.value.b)):
+        if _accesses.is_load(total, store.buffer) and isinstance(term := narrow(term), tirx.Mul):
+            return [narrow(term.a), narrow(term.b)]
+    return []
 
 
 def _factor_loads(block: Any) -> list[Any]:
-    """The loads of A and B in the order of the block's reads, if it is `C += A * B`."""
-    store = block.body
-    if block.init is None or not isinstance(store, tirx.BufferStore):
+    """In the order of the block's reads, if each factor always loads one element of its own."""
+    loads = [_accesses.find(factor, "TensorLoad") for factor in _factors(block)]
+    if [len(found) for found in loads] != [1, 1]:
         return []
-    if not isinstance(store.value, tirx.Add):
-        return []
-    product, total = _accesses.uncast(store.value.b), store.value.a
-    if not isinstance(product, tirx.Mul):
-        product, total = _accesses.uncast(store.value.a), store.value.b
-    if not isinstance(product, tirx.Mul) or not _accesses.is_load(total, store.buffer):
-        return []
-    factors = [_accesses.uncast(factor) for factor in (product.a, product.b)]
-    read = [region.source for region in block.reads if not region.source.same_as(store.buffer)]
-    loads = [factor for buffer in read for factor in factors if _accesses.is_load(factor, buffer)]
-    return loads if len(loads) == len(read) == 2 else []
+    read = [region.source for region in block.reads if not region.source.same_as(block.body.buffer)]
+    ordered = [load for buffer in read for (load,) in loads if _accesses.is_load(load, buffer)]
+    always = not any(
+        use.conditional for b in read for use in _accesses.uses(block, b, writes=False)
+    )
+    return ordered if always and len(ordered) == len(read) == 2 else []
+
+
+def split_groups(sch: Schedule, block: SBlockRV) -> bool:
+    """Where one factor is indexed by `channel // size`, make the group an axis, and so a batch."""
+    node = sch.get(block)
+    extents = {axis.var: axis.dom.extent for axis in node.iter_vars if not blocks.is_reduced(axis)}
+    for quotient in _accesses.find(_factor_loads(node), "FloorDiv"):
+        channel, size = quotient.a, quotient.b
+        if channel in extents and isinstance(size, tirx.IntImm) and size.value >= _SMALLEST_GROUP:
+            names = {axis.var: tirx.Var(axis.var.name, axis.var.ty) for axis in node.iter_vars}
+            parts = {channel: [names[channel] // size, names[channel] % size]}
+            indices = [index for axis, name in names.items() for index in parts.get(axis, [name])]
+            sch.transform_block_layout(block, tirx.IndexMap(list(names.values()), indices, None))
+            for read in _accesses.factors(sch, block):  # this changes nothing, but simplifies
+                sch.transform_layout(block, ("read", read), lambda *indices: indices)
+            return as_product(sch, block) is not None
+    return False
 
 
 def schedule_product(
     sch: Schedule, block: SBlockRV, product: Product, arch: str, choices: Choices
 ) -> None:
-    wide = all(map(_loads_vectors, _factor_loads(sch.get(block))))
+    operands = _factor_loads(sch.get(block))
+    wide = all(isinstance(load.indices[-1], tirx.Var) for load in operands)
+    wide &= has_whole_vectors([load.source for load in operands], _accesses.assumptions(sch))
+    dtype = str(operands[0].source.dtype) if product.on_matrix_units else "float32"
+    size = max(load.source.dtype.bits for load in operands) // 8
     _as_matmul(sch, block, product)
-    default = table_tiles(sch, block, arch, wide)
-    tiles = choices.structure(_wave_tilings(default, arch, product.dtype))
+    default = table_tiles(sch, block, arch, dtype, wide)
+    tiles = choices.structure(_wave_tilings(default, arch, size))
     tiles = replace(
         tiles,
-        stages=choices.number(sch, _stage_counts(tiles, arch, product.dtype)),
+        stages=choices.number(sch, _stage_counts(tiles, arch, size) or [1]),
         band=choices.number(sch, bands(sch, block, tiles)[:3]),
     )
     if _accesses.most(_accesses.loops_round(sch, block)[-1].extent) <= tiles.depth:
         tiles = replace(tiles, stages=1)  # one step has nothing to load ahead
-    scope = "wmma.accumulator" if product.dtype in _MATRIX_TYPES else "local"
-    loads, store = tile_product(sch, block, tiles, scope, wide_stores=True)
+    scope = "wmma.accumulator" if product.on_matrix_units else "local"
+    loads, store = tile_product(sch, block, tiles, scope, arch)
     for load in loads:
         blocks.inline_producers(sch, load)
     blocks.inline_consumers(sch, store)
 
 
-def _loads_vectors(load: Any) -> bool:
-    return isinstance(load.indices[-1], tirx.Var) and has_whole_vectors(load.source)
-
-
-def _wave_tilings(default: GemmTiles, arch: str, dtype: str) -> list[GemmTiles]:
+def _wave_tilings(default: GemmTiles, arch: str, size: int) -> list[GemmTiles]:
     """The tuner's candidates, less those that differ only in what is sampled or cannot fit."""
     others = [
         replace(tiles, band=default.band)
         for tiles in default.candidates(arch)
-        if _stage_counts(tiles, arch, dtype)
+        if _stage_counts(tiles, arch, size)
     ]
     distinct: dict[GemmTiles, GemmTiles] = {}
     for tiles in (default, *others):
@@ -110,13 +146,14 @@ def _wave_tilings(default: GemmTiles, arch: str, dtype: str) -> list[GemmTiles]:
     return list(distinct.values())
 
 
-def _stage_counts(tiles: GemmTiles, arch: str, dtype: str) -> list[int]:
-    """The tiles' own and its neighbours, as far as shared memory has room for them."""
+def _stage_counts(tiles: GemmTiles, arch: str, size: int) -> list[int]:
+    """The tiles' own and the next, as far as there is room for elements of `size` bytes."""
     chip, (m, n, k) = lookup(arch), tiles.shape
-    slot = (m + n) * k * tirx.const(0, dtype).ty.dtype.bits // 8
+    slot = (m + n) * k * size
 
     def fits(stages: int) -> bool:
-        return slot * (stages if chip.async_copy_bytes else max(stages - 1, 1)) <= chip.lds_bytes
+        slots = stages if chip.async_copy_bytes else stages - 1
+        return slot * slots <= chip.lds_bytes
 
     return [n for n in (tiles.stages, tiles.stages - 1, tiles.stages + 1) if n > 1 and fits(n)]
 

@@ -20,6 +20,8 @@ from memhammer.schedules.staging import write_at
 _ELEMENTS = 4096  # that a workgroup should touch, so that all its lanes have vectors to load
 _RUN = 64  # neighbours in memory that a workgroup should touch, to use whole cache lines
 _MOST_RESULTS = 1024  # of a reduction in one workgroup, which stay in registers
+_ENOUGH_WORKGROUPS = 256
+_LONGEST_SHARE = 1 << 18  # elements, past which a second launch costs less than idle compute units
 
 
 def schedule_workgroups(sch: Schedule, block: SBlockRV, choices: Choices) -> None:
@@ -36,9 +38,25 @@ def schedule_workgroups(sch: Schedule, block: SBlockRV, choices: Choices) -> Non
         _cut(sch, block, [], choices)
 
 
+def share_long_reduction(sch: Schedule, block: SBlockRV, choices: Choices) -> bool:
+    """Where few results have much to add up, a grid of its own first adds up parts."""
+    node, axes = sch.get(block), blocks.axis_of_each_loop(sch, block) or []
+    reduced = [a for a in axes if blocks.is_reduced(a) and _accesses.most(a.dom.extent) > 1]
+    results = _accesses.typical(*(a.dom.extent for a in axes if not blocks.is_reduced(a)))
+    workgroups = max(results // (_RUN if _reduces_across_rows(node) else 1), 1)
+    share = _accesses.typical(*(axis.dom.extent for axis in axes)) // workgroups
+    if not reduced or 4 * workgroups > _ENOUGH_WORKGROUPS or share < _LONGEST_SHARE:
+        return False
+    length = -(-_accesses.typical(reduced[0].dom.extent) * workgroups // _ENOUGH_WORKGROUPS)
+    loop = next(x for x, a in zip(sch.get_loops(block), axes, strict=True) if a is reduced[0])
+    parts, _ = sch.split(loop, [None, length])
+    _cut(sch, sch.rfactor(parts, factor_axis=0), [], choices)
+    return True
+
+
 def _reductions_behind(sch: Schedule, block: SBlockRV) -> list[SBlockRV]:
     """The blocks without a grid that feed nothing but this one and each other, the last first."""
-    outputs = {sch.get(b) for b in sch.get_output_blocks(sch.get_sblock("root"))}
+    outputs = {sch.get(b) for b in sch.get_output_blocks(_accesses.root_of(sch))}
     group = {sch.get(block): block}
     for other in reversed(blocks.all_blocks(sch)):
         is_free = not (blocks.is_placed(sch, other) or blocks.shares_loops(sch, other))
@@ -71,7 +89,8 @@ def _cut(sch: Schedule, block: SBlockRV, reductions: list[SBlockRV], choices: Ch
     if row_length > 1:
         count = min(count, _MOST_RESULTS)
 
-    grid, box = [], []
+    grid: list[LoopRV] = []
+    box: list[LoopRV] = []
     for position, (row, size) in enumerate(_box(node, rows, count).items()):
         if box and size >= _accesses.most(rows[row]):
             box.append(loops[row])

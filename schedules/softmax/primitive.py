@@ -44,8 +44,8 @@ def online_softmax(sch: Schedule, loop: LoopRV, block: SBlockRV) -> OnlineSoftma
         if depth is None or len(_accesses.find(loops[0], "SBlock")) > 1:
             raise ValueError("the loop must enclose the block, and nothing else")
         formulas = read_formulas(sch.mod[sch.func_working_on], tiled=node)
-        keys = {axis.var for axis in node.iter_vars}
-        product = next((r for r in formulas.reductions.values() if r.over in keys), None)
+        axes = {axis.var for axis in node.iter_vars}
+        product = next((r for r in formulas.reductions.values() if r.over in axes), None)
         if product is None:
             raise NotAttentionError("the block is no reduction")
         attention = recognise(formulas, product)
@@ -59,7 +59,7 @@ def online_softmax(sch: Schedule, loop: LoopRV, block: SBlockRV) -> OnlineSoftma
     building.replace_root(sch, body, form.buffers)
     # No trace holds the rewrite, so a replay stops here, where it misses this block.
     start = sch.get_sblock("start_softmax")
-    *gathers, _, scores, update, finish = sch.get_child_blocks(sch.get_sblock("root"))[:7]
+    *gathers, _, scores, update, finish = sch.get_child_blocks(_accesses.root_of(sch))[:7]
     # TVM has not analysed the new blocks, and would stage nothing. This step makes it do so.
     sch.blockize(sch.get_loops(start)[-1])
 

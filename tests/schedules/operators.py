@@ -33,6 +33,16 @@ OPERATORS = {
         tensors((BATCH, 8, 6, 6), (16, 8, 3, 3)),
         True,
     ),
+    "grouped_convolution": (
+        lambda x, w: topi.nn.group_conv2d_nchw(x, w, 1, 1, 1, 2),
+        tensors((1, 8, 4, 4), (32, 4, 3, 3)),
+        True,
+    ),
+    "int8": (
+        lambda a, b: topi.nn.dense(a, b, out_dtype="int32"),
+        tensors((40, 64), (48, 64), dtype="int8"),
+        True,
+    ),
     "float32_convolution": (
         lambda x, w: topi.nn.conv2d_nhwc(x, w, 2, 1, 1),
         tensors((1, 9, 9, 4), (3, 3, 4, 24), dtype="float32"),

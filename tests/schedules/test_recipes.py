@@ -30,6 +30,16 @@ def test_matmul_with_a_symbolic_m(arch):
     assert run_matmul("M", 131, 136, 72, arch).report.matrix_instructions
 
 
+@pytest.mark.parametrize("arch", ARCHS[::2])
+def test_matmul_between_a_gather_and_a_scatter(arch):
+    random = np.random.default_rng(0)
+    a, b = (random.integers(-3, 4, shape).astype("float16") for shape in ((70, 64), (64, 40)))
+    func = matmul(70, 40, 64, a="A[rows[vi], vk]", c="C[rows[vi], vj]")
+    args = a, b, np.zeros((70, 40), "float32"), random.permutation(70).astype("int32")
+    results, _ = simulated(schedule_matmul(Schedule(func)).mod["main"], arch, *args)
+    np.testing.assert_array_equal(results[2], a.astype("float32") @ b.astype("float32"))
+
+
 def test_edge_tiles_keep_wgmma_and_asynchronous_copies():
     program = mh.compile(schedule_matmul(Schedule(matmul("M", 1000, 1000))), "sm_90a")
     assert "wgmma.mma_async" in program.assembly

@@ -1,9 +1,9 @@
 import pytest
-from tvm import relax
+from tvm import relax, te, topi
 from tvm.s_tir import Schedule
 
 from memhammer.schedules import schedule_default
-from tests.schedules.operators import BATCH, OPERATORS, check, function_of
+from tests.schedules.operators import BATCH, OPERATORS, check, function_of, tensors
 from tests.support import ARCHS, parse
 
 
@@ -29,6 +29,13 @@ def test_the_attention_of_a_relax_model_becomes_one_kernel():
     scheduled = schedule_default(Schedule(naive), ARCHS[1]).mod["main"]
     assert scheduled.script().count('"blockIdx.x"') == 1
     check(naive, scheduled, ARCHS[1])
+
+
+def test_a_long_reduction_is_shared_among_workgroups():
+    (x,) = tensors((4300, 70), dtype="float32")
+    naive = te.create_prim_func([x, topi.sum(x, 0)])
+    launch = check(naive, schedule_default(Schedule(naive), ARCHS[0]).mod["main"], ARCHS[0])
+    assert launch.grid[0] > 100
 
 
 def test_blocks_that_share_their_row_loop():
