@@ -41,7 +41,9 @@ def hold_rows(body: Body, kernel: Kernel) -> Body:
 class _Holder:
     def __init__(self, body: Body, kernel: Kernel) -> None:
         self.kernel, self.written = kernel, buffers_written(*statements(body))
-        self.facts = [ops.lt(index, extent) for index, extent in kernel.grid.values()]
+        self.facts = [
+            ops.lt(ops.cast(x, extent.dtype), extent) for x, extent in kernel.grid.values()
+        ]
 
     def block(self, body: Body) -> Body:
         body = tuple(with_bodies(stmt, self.block) for stmt in body)
