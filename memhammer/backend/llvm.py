@@ -17,7 +17,7 @@ from memhammer.backend.contraction import added_products
 from memhammer.backend.packed import Packed
 from memhammer.ir import dtypes, fp8, intrinsics, ops
 from memhammer.ir.expr import Buffer, Expr, from_terms, terms
-from memhammer.ir.lowered import Frame, memory_written
+from memhammer.ir.lowered import MAY_UNROLL, Frame, memory_written
 from memhammer.ir.stmt import (
     Alloc,
     Body,
@@ -184,7 +184,8 @@ class Generator(Packed):
         if isinstance(loop, For):
             self.do(f"store {self.make(index.type, f'add nuw nsw {index}, 1')}, {counter}")
         number = 100 + len(self.metadata)
-        self.metadata.append(f"!{number} = distinct !{{!{number}, !1}}")
+        rolled = ", !1" * (MAY_UNROLL not in self.function.attrs)
+        self.metadata.append(f"!{number} = distinct !{{!{number}{rolled}}}")
         self.do(f"br label %{head}, !llvm.loop !{number}")
         self.values = self.values.parents
         self.start(end)

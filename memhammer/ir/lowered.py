@@ -11,6 +11,7 @@ from memhammer.ir.stmt import Alloc, Body, Effect, For, Function, buffers_writte
 
 ARCH = "memhammer.arch"
 SIGNATURE = "memhammer.signature"
+MAY_UNROLL = "memhammer.may_unroll"  # no plan has shaped its loops, so LLVM and ptxas may
 COHORTS = "memhammer.cohorts"
 
 

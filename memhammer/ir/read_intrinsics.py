@@ -24,7 +24,7 @@ WMMA = (_FILL, _LOAD, _MULTIPLY, _STORE)
 _TVM_STAGES = "software_pipeline_stage"
 
 
-def _variables(node: Any) -> list[Any]:
+def variables_in(node: Any) -> list[Any]:
     found: list[Any] = []
     tvm_ffi.structural_walk(node, (ir.Var, found.append), order="pre")
     return found
@@ -153,7 +153,7 @@ class SourceReader(VectorReader):
         windows = [match.buffer for block in self._blocks for match in block.match_buffers]
         positions = {_FILL: (0,), _MULTIPLY: (0, 2, 4, 6)}.get(name, (0, 5))
         named = (
-            [x for x in _variables(args[i]) if tirx.buffer.is_buffer_var(x)] for i in positions
+            [x for x in variables_in(args[i]) if tirx.buffer.is_buffer_var(x)] for i in positions
         )
         operands = [found[0] for found in named if found and any(map(found[0].same_as, windows))]
         if len(operands) < len(positions) or any(len(x.ty.shape) != 2 for x in operands):
@@ -203,7 +203,7 @@ class SourceReader(VectorReader):
         block = self._blocks[-1]
         summed = {axis.var for axis in block.iter_vars if axis.iter_type == REDUCTION_AXIS}
         for match in (match for match in block.match_buffers if match.buffer.same_as(window)):
-            moves = [not summed.isdisjoint(_variables(x.min)) for x in match.source.region][-2:]
+            moves = [not summed.isdisjoint(variables_in(x.min)) for x in match.source.region][-2:]
             if moves[0] != moves[1]:
                 return not moves[depth]
         cause = f"nothing says whether this operand of '{_MULTIPLY}' is transposed"

@@ -6,8 +6,11 @@ barriers, places in LDS, unrolling and vectors.
 
 from __future__ import annotations
 
+import dataclasses
+
 from memhammer.arch import Arch
 from memhammer.frontend.grid import find_threads
+from memhammer.ir.lowered import MAY_UNROLL
 from memhammer.ir.stmt import Alloc, Function, rewrite
 from memhammer.lockstep.barriers import place_barriers
 from memhammer.lockstep.divergence import mark_divergence, share_copies
@@ -28,4 +31,5 @@ def lower_threads(function: Function, arch: Arch) -> Function:
     storage = Storage(function, body, arch)
     code = ThreadCode(storage).of(place_barriers(body, kernel, storage))
     code = join_accesses(code, storage)
-    return as_kernel(kernel, arch, kernel.units, (*map(Alloc, storage.on_chip), *code), storage)
+    lowered = as_kernel(kernel, arch, kernel.units, (*map(Alloc, storage.on_chip), *code), storage)
+    return dataclasses.replace(lowered, attrs={**lowered.attrs, MAY_UNROLL: True})

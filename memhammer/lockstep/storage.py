@@ -25,6 +25,7 @@ from memhammer.lower.context import flat_argument
 from memhammer.plan import MOST_REGISTERS, lds
 
 _ALIGN = 16
+_LONGEST = 1 << 16  # elements that a tile of run-time size may have at most
 
 
 class Storage:
@@ -40,7 +41,7 @@ class Storage:
         allocs = tuple(s for s in everything if isinstance(s, Alloc) and s.buffer in used)
         for alloc in allocs:
             self.flat[alloc.buffer] = _flat_tile(alloc)
-        check_tile_sizes(allocs)
+        check_tile_sizes(tuple(dataclasses.replace(a, buffer=self.flat[a.buffer]) for a in allocs))
         tiles = [alloc.buffer for alloc in allocs]
         sizes = {tile: self._bytes(tile) for tile in tiles if tile.scope == "shared"}
         rounded = (-(-size // _ALIGN) * _ALIGN for size in sizes.values())
@@ -77,10 +78,12 @@ def _flat_tile(alloc: Alloc) -> Buffer:
     if tile.scope == "global":
         fix = 'give it scope="shared" or "local", or allocate it outside the grid'
         raise alloc.site.error("a kernel cannot allocate global memory", fix, tile)
-    flat = dataclasses.replace(flat_argument(tile), align=_ALIGN)
-    if not flat.shape[0].is_const:
+    # TVM leaves an edge tile's size as `min(n, 4)`, which takes room for 4.
+    last = global_offset(tile, [ops.cast(size, "int64") - 1 for size in tile.shape])
+    if not last.is_const and last.hi >= _LONGEST:
         fix = "split the loops that index it, so that each step needs a tile of constant size"
         raise alloc.site.error(f"its size {tile.shape} is not constant", fix, tile)
+    flat = Buffer(tile.name, tile.dtype, (const(max(last.hi, 0) + 1),), tile.scope)
     if tile.in_registers and flat.count > 4 * MOST_REGISTERS:
         cause = f"a thread would hold {flat.count} elements, and the limit is {4 * MOST_REGISTERS}"
         raise alloc.site.error(cause, "use a smaller tile", tile)

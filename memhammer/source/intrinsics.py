@@ -26,7 +26,7 @@ from memhammer.ir.stmt import (
     statements,
 )
 
-_TAKEN = {*WMMA, cross_thread.ALLREDUCE, "tvm_storage_sync", "atomic_add"}
+_TAKEN = {*WMMA, cross_thread.ALLREDUCE, "tvm_storage_sync"}
 _TAKEN |= {"buffer_data", "call_extern", "call_pure_extern"}  # the reader judges these
 
 

@@ -5,6 +5,8 @@ We stop before those that pick instructions, place barriers or flatten buffers.
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Iterator
 from typing import Any
 
 import tvm
@@ -12,12 +14,15 @@ import tvm_ffi
 from tvm import s_tir, tirx
 
 from memhammer.errors import CompileError
+from memhammer.ir.read import REDUCTION_AXIS
+from memhammer.ir.read_intrinsics import variables_in
 
 
 def lower_schedule(func: tirx.PrimFunc) -> tirx.PrimFunc:
     steps = s_tir.transform
     passes = [
         steps.LowerCrossThreadReduction(),
+        tirx.transform.Apply(functools.partial(_with_guarded_results, func)),
         steps.LowerInitBlock(),
         steps.PlanAndUpdateBufferAllocationLocation(),
         steps.ConvertBlocksToOpaque(),
@@ -32,6 +37,40 @@ def lower_schedule(func: tirx.PrimFunc) -> tirx.PrimFunc:
         cause = f"TVM's {lower.info.name} refuses the schedule: {str(error).strip().rstrip('.')}"
         raise CompileError(cause, "change it so that TVM's own pipeline builds it") from error
     return module["main"]
+
+
+def _with_guarded_results(original: tirx.PrimFunc, lowered: tirx.PrimFunc) -> tirx.PrimFunc:
+    """LowerCrossThreadReduction stores each result whatever the block's predicate says of other
+    thread axes. So 130 rows in workgroups of 8 would become 136, past the buffer's end."""
+    guards: dict[tuple[str, Any], list[Any]] = {}
+
+    def note(realize: Any) -> None:
+        block, bound = realize.block, zip(realize.block.iter_vars, realize.iter_values, strict=True)
+        reduced = {
+            x for a, value in bound if a.iter_type == REDUCTION_AXIS for x in variables_in(value)
+        }
+        if reduced and block.writes:
+            tests = (
+                t for t in _conjuncts(realize.predicate) if reduced.isdisjoint(variables_in(t))
+            )
+            guards[f"{block.name_hint}_write_back", block.writes[0].source] = list(tests)
+
+    def guarded(realize: Any) -> Any:
+        block = realize.block
+        tests = guards.get((block.name_hint, block.writes[0].source)) if block.writes else None
+        if not tests:
+            return realize
+        return s_tir.SBlockRealize(realize.iter_values, tirx.all(realize.predicate, *tests), block)
+
+    tvm_ffi.structural_walk(original.body, (s_tir.SBlockRealize, note))
+    return lowered.with_body(tvm_ffi.structural_map(lowered.body, (s_tir.SBlockRealize, guarded)))
+
+
+def _conjuncts(test: Any) -> Iterator[Any]:
+    if isinstance(test, tirx.And):
+        yield from (*_conjuncts(test.a), *_conjuncts(test.b))
+    else:
+        yield test
 
 
 def _axes_agree(func: tirx.PrimFunc) -> bool:

@@ -40,6 +40,7 @@ OPERATORS = {
     "GEMV": {
         "row": ([(1, 256), (24, 256)], product, linear),
         "half": ([(1, 1, 512), (16, 512)], product, linear, "float16"),
+        "rows past the last": ([(1, 1000), (10, 1000)], product, linear),
         "bias": (
             [(1, 128), (10, 128), (10,)],
             lambda a, b, c: topi.add(product(a, b), c),
@@ -75,6 +76,7 @@ OPERATORS = {
     },
     "Transpose": {
         "square": ([(64, 64)], topi.transpose, lambda x: x.T),
+        "dynamic": ([(20, N)], topi.transpose, lambda x: x.T),
         "ragged": ([(37, 21)], topi.transpose, lambda x: x.T, "float16"),
     },
     "Fallback": {

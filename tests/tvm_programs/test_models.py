@@ -7,7 +7,7 @@ from torch import nn
 from tvm import relax
 
 import memhammer as mh
-from tests.tvm_programs.models import Block, compile_model, exported
+from memhammer.benchmarks.transformer_block import Block, exported
 
 MODELS = {
     "mlp": (lambda: nn.Sequential(nn.Linear(32, 48), nn.ReLU(), nn.Linear(48, 10)), (32,)),
@@ -20,6 +20,10 @@ MODELS = {
     ),
     "transformer": (lambda: Block(32, heads=2), (8, 32)),
 }
+
+
+def compile_model(module, arch, **options):
+    return tvm.compile(module, mh.target(arch), tir_pipeline="memhammer", **options)
 
 
 def check(name, arch, dynamic, half=False, device=None, **options):
