@@ -25,6 +25,7 @@ from memhammer.lockstep import lower_threads
 from memhammer.lower import formula, lower_plan
 from memhammer.plan import Plan, make_plan
 from memhammer.report import Report, make_report
+from memhammer.report.resources import spill_warnings
 from memhammer.runtime.sequence import Host
 from memhammer.runtime.signature import Signature
 from memhammer.source import Reading, read_source
@@ -132,7 +133,9 @@ class Build:
     def warnings(self) -> tuple[CompileWarning, ...]:
         read = () if self.is_lowered or self.part else self.reading.warnings
         planned = self.plan.warnings if self.has_plan else ()
-        return (*read, *planned, *print_warnings(self.function))
+        # The simulator needs no binary, so none is built for this.
+        spills = spill_warnings(self.assembly, self.chip) if "_built" in vars(self) else ()
+        return (*read, *planned, *print_warnings(self.function), *spills)
 
     @_Stage
     def lowered(self) -> tirx.PrimFunc:

@@ -13,6 +13,7 @@ from memhammer.frontend.holding import hold_rows
 from memhammer.frontend.kernel import Kernel, Nest, Phase, Team
 from memhammer.frontend.normalize import normalize
 from memhammer.frontend.padding import pad_edges
+from memhammer.frontend.row_split import with_waves_for_products
 from memhammer.frontend.scalars import inline_scalars
 from memhammer.frontend.teams import assign_teams
 from memhammer.frontend.unroll import unroll_register_loops
@@ -32,4 +33,5 @@ def read_kernel(function: Function) -> Kernel:
     body = hold_rows(kernel.body, kernel)
     kernel = dataclasses.replace(kernel, threads=choose_threads(body, kernel))
     kernel = assign_teams(dataclasses.replace(kernel, body=normalize(body, kernel)))
+    kernel = with_waves_for_products(kernel)
     return dataclasses.replace(kernel, body=with_known_multiples(kernel.body))

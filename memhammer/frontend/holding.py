@@ -95,7 +95,6 @@ class _Holder:
         rows = [e for e in rows if not (nest.site.atomic and e is nest.target)]
         rows = [e for e in rows if not _is_packed(e, axes)] or (rows if reduced else [])
         sweeps = reduced and not any(tile.vars & reduced for tile in nest.tiles())
-        natural = not self.kernel.units
         for element in rows:
             guard = self._cheapest_guard(element, reads[element])
             if any(not buffer.in_registers for buffer in guard.buffers):
@@ -106,7 +105,7 @@ class _Holder:
             chunked = isinstance(nest.buffer, Held) or any(
                 isinstance(t.value, Held) for t in nest.tiles()
             )
-            if natural or spreads or chunked:
+            if self.kernel.is_wide or spreads or chunked:
                 scatters = element in loads(*nest.indices)
                 widens = scatters or guard is not reads[element]
                 needed = spreads or widens or nest.buffer.in_registers

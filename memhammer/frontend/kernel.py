@@ -13,7 +13,7 @@ from memhammer.ir import ops
 from memhammer.ir.expr import Buffer, Expr, const
 from memhammer.ir.lowered import symbols_of
 from memhammer.ir.rewrite import loads
-from memhammer.ir.stmt import Body, Control, Function, Let, Store, statements
+from memhammer.ir.stmt import Alloc, Body, Control, Function, Let, Store, statements
 
 _LANE_POINTS = 16  # of a chunk: a few vectors in flight, and far from spilling
 _LANES, _THREADS, _MOST_THREADS = 64, 256, 1024
@@ -106,7 +106,7 @@ class Kernel:
     body: Body
     notes: tuple[str, ...] = ()  # costs that the author may want to know of
     warnings: tuple[CompileWarning, ...] = ()
-    threads: int = 0  # where the program names no unit: how many work as the lanes of one wave
+    threads: int = 0  # of a wide kernel
 
     @property
     def per_thread(self) -> bool:
@@ -124,10 +124,16 @@ class Kernel:
         """Every variable that counts no loop."""
         return self.launch_scalars.union(s.var for s in statements(self.body) if isinstance(s, Let))
 
+    @functools.cached_property
+    def is_wide(self) -> bool:
+        """Whether all its threads work as the lanes of one wave, however many that takes."""
+        tiles = (stmt.buffer for stmt in statements(self.body) if isinstance(stmt, Alloc))
+        return not self.units and not any(tile.scope.startswith("wmma") for tile in tiles)
+
     @property
     def chunk_points(self) -> int:
         """Of a long loop, how many points one unit takes at a time."""
-        if self.units:
+        if not self.is_wide:
             return _LANE_POINTS * (1 if self.per_thread else _LANES)
         few = math.prod(extent.hi for _, extent in self.grid.values()) < _FEW_WORKGROUPS
         return _LANE_POINTS * (_MOST_THREADS if few else _THREADS)
@@ -135,7 +141,7 @@ class Kernel:
     @property
     def row_points(self) -> int:
         """A loop with at most so many points is not cut, so its data can stay in registers."""
-        return 2 * self.chunk_points if self.units else _LANE_POINTS * _MOST_THREADS
+        return _LANE_POINTS * _MOST_THREADS if self.is_wide else 2 * self.chunk_points
 
     def runs_in_one_thread(self, nest: Nest) -> bool:
         """Whether the nest is plainly each thread's own work, and so unrolls whole."""

@@ -10,9 +10,9 @@ _USUAL_THREADS, _MOST_THREADS = 256, 1024
 
 
 def choose_threads(body: Body, kernel: Kernel) -> int:
-    """A power of two, which may be less than a wave. 0 if the program names its own."""
+    """A power of two, which may be less than a wave. 0 if the kernel is not wide."""
     nests = [stmt for stmt in statements(body) if isinstance(stmt, Nest)]
-    if kernel.units or any(t.value.scope != "local" for nest in nests for t in nest.tiles()):
+    if not kernel.is_wide:
         return 0
     points = max((nest.points for nest in nests), default=1)
     held = max((nest.footprint for nest in nests if nest.tiles()), default=1)

@@ -66,7 +66,10 @@ class Layouts:
         if nest.buffer.in_registers and not nest.reduce:
             return self.of(nest.buffer)
         known = [tile for tile in nest.tiles() if tile.value in self.tiles]
-        return self._merged(nest, sorted(known, key=lambda tile: -_size(tile, nest.axes)))
+        merged = self._merged(nest, sorted(known, key=lambda tile: -_size(tile, nest.axes)))
+        if nest.reduce and self.lane_bits and not any(merged.bits):
+            return _along_reduction(nest, self.lane_bits)
+        return merged
 
     def _merged(self, nest: Nest, tiles: Sequence[Expr]) -> LaneLayout:
         """The first tile's layout; later ones may use its spare lanes for axes that it lacks."""
@@ -212,7 +215,8 @@ class Layouts:
         *_, nest, access, memory = min(found)
         inner = {memory.value: len(memory.args) - 1}
         axes = [axis for axis in reversed(nest.axes) if axis in access.vars]
-        axes.sort(key=lambda axis: vectors.stride_along(memory, axis, inner) or 1 << 62)
+        # Of a window and the axis that it slides along, the lanes take the longer.
+        axes.sort(key=lambda a: (vectors.stride_along(memory, a, inner) or 1 << 62, -a.extent))
         most = vectors.widest(memory.value, nest)
         width = vectors.provable_width(memory, ops.TRUE, axes[0], most, inner)[0]
         order = [(nest.axes.index(a), b) for a in axes for b in range(a.hi.bit_length())]
@@ -222,6 +226,15 @@ class Layouts:
         in_tile = {axis: bit for bit, axis in axis_bits(access, nest.axes).items()}
         line = (_LINE_BYTES // dtypes.size(memory.dtype)).bit_length() - 1 - skipped
         return [in_tile[bit] for bit in order[skipped:] if bit in in_tile], line
+
+
+def _along_reduction(nest: Nest, lane_bits: int) -> LaneLayout:
+    """Where no tile says how, lanes share the axes that a long reduction reads from memory."""
+    tiled = {axis for tile in nest.tiles() for axis in tile.vars}
+    axes = [axis for axis in reversed(nest.reduced_axes) if axis not in tiled]
+    order = [(nest.axes.index(a), bit) for a in axes for bit in range(a.hi.bit_length())]
+    spare = len(order) - lane_bits
+    return _lanes_on(order[min(spare, 2) :] if spare >= 0 else (), lane_bits)
 
 
 def _pull_of_memory(nest: Nest) -> tuple[int, int]:

@@ -62,6 +62,7 @@ class Copy:
     target: str  # the scope that it writes
     axes: tuple[tuple[str, int], ...]
     thread_map: str
+    repeats: int  # how many lanes do the same points, since their tile has no more to share out
     product: str  # the matrix instruction, if it is a product
     pipelined: bool
     accesses: tuple[Access, ...]
@@ -120,6 +121,7 @@ def _copy(work: steps.Work, pipelined: bool, plan: Plan) -> Copy:
         target=nest.buffer.scope,
         axes=tuple((axis.value, axis.extent) for axis in nest.axes),
         thread_map=_thread_map(work, plan),
+        repeats=1 if product or not work.map.layout else 1 << work.map.layout.copies.bit_count(),
         product=product,
         pipelined=pipelined,
         accesses=tuple(_access(access, work, plan) for access in work.variants[0].accesses),

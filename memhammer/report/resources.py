@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import re
 from collections import Counter
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from memhammer.arch import Arch
+from memhammer.errors import CompileWarning
 
 _INSTRUCTION = re.compile(r"^[ \t{]+(?:@!?%?\w+ +)?([a-z][\w.]*)", re.MULTILINE)
 _MATRIX = re.compile(r"v_mfma|v_wmma|v_dot2|mma\.sync|wgmma\.mma")
+_HARMLESS_SPILLS = 32  # a few are mostly addresses, which are spilled outside the hot loop
 
 
 class Resources(NamedTuple):
@@ -36,3 +39,9 @@ def read_resources(assembly: str, arch: Arch) -> Resources:
     )
     # CDNA first spills into accumulator registers, which costs no memory.
     return Resources(vector, scalar, spills if scratch else 0, scratch, len(code), matrix)
+
+
+def spill_warnings(assembly: str, arch: Arch) -> Iterator[CompileWarning]:
+    if (spills := read_resources(assembly, arch).spills) > _HARMLESS_SPILLS:
+        cause = f"{spills} registers of each lane spill to scratch memory on {arch.name}"
+        yield CompileWarning(cause, "use smaller register tiles, or shared ones", block="root")

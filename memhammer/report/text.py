@@ -56,6 +56,7 @@ def copy_title(copy: Copy) -> str:
 def copy_rows(copy: Copy) -> Rows:
     loops = ", ".join(f"{name} < {extent}" for name, extent in copy.axes)
     rows = [("loops", loops), ("thread map", copy.thread_map), ("instruction", copy.product)]
+    rows.append(("repeated", f"{copy.repeats} lanes do the same points" * (copy.repeats > 1)))
     return [row for row in rows if row[1]]
 
 

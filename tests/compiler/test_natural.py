@@ -80,6 +80,60 @@ def test_named_waves_spread_their_rows_too():
     assert lowered.load_types("X") == {"float32x4"} and len(lowered.loads("X")) <= 16
 
 
+@pytest.mark.parametrize("arch", ARCHS)
+def test_products_get_waves_too(arch):
+    body = """
+        As = shared(64, 32)
+        Bs = shared(32, 32)
+        Z = accumulator(64, 32, dtype="float32")
+        top = local(64, dtype="float32")
+        for i, j in T.grid(64, 32):
+         Z[i, j] = T.float32(0)
+        for step in T.serial(3, annotations={"num_stages": 2}):
+         copy left: i, k in 64, 32
+           As[i, k] = A[i, step * 32 + k]
+         copy right: j, k in 32, 32
+           Bs[j, k] = B[j, step * 32 + k]
+         for i, j, k in T.grid(64, 32, 32):
+          Z[i, j] += T.float32(As[i, k]) * T.float32(Bs[j, k])
+        for i in range(64):
+         top[i] = T.float32(i)
+        for i, j in T.grid(64, 32):
+         top[i] = T.max(top[i], Z[i, j])
+        for i, j in T.grid(64, 32):
+         C[i, j] = Z[i, j] - top[i]
+        C[0, 0] += T.float32(1)
+    """
+    arguments = {"A": data(64, 96), "B": data(32, 96), "C": np.zeros((64, 32), "float32")}
+    (launch,) = check(program(body, arguments), arguments, arch)
+    assert launch.block[1] >= 4
+
+
+def test_a_reduction_that_no_tile_spreads_is_not_repeated():
+    body = "for i, j in T.grid(64, 64):\n Y[0] += X[0, i] * X[1, j]"
+    arguments = {"X": data(2, 64, dtype="float32"), "Y": np.zeros(1, "float32")}
+    check(func := program(body, arguments), arguments, "gfx1151")
+    assert [copy.repeats for copy in mh.compile(func, "gfx1151").report.copies] == [1]
+
+
+def test_spills_are_said_aloud():
+    body = """
+        waves:
+         with T.sblock():
+          R = local(300, 32, dtype="float32")
+          for i, j in T.grid(300, 32):
+           R[i, j] = X[i, j]
+          for step in range(n):
+           for i, j in T.grid(300, 32):
+            R[i, j] = R[i, j] * X[step, j]
+          for i, j in T.grid(300, 32):
+           Y[i, j] = R[i, j]
+    """
+    arguments = {name: np.zeros((300, 32), "float32") for name in "XY"} | {"n": 1}
+    with pytest.warns(mh.CompileWarning, match="spill to scratch memory"):
+        mh.compile(program(body, arguments, waves=1), "gfx1151")
+
+
 def test_only_updates_that_may_meet_are_atomic():
     private = Natural("for j in range(N):\n Y[r, j] += X[r, j]", ROWS)
     assert not Lowered(private.func(4, 256), "gfx942").calls("atomic")

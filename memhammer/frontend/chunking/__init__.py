@@ -111,12 +111,12 @@ class _Chunker:
             not self.kernel.per_thread
             and not any(store.site.auto_copy for store in stores)
             and not any(buffer.scope.startswith("wmma") for buffer in used)
-            and all(is_scalar(t) or (t.scope == "local" and not self.kernel.units) for t in tiles)
+            and all(is_scalar(t) or (t.scope == "local" and self.kernel.is_wide) for t in tiles)
         )
 
     def _suits(self, loop: For, whole: Body, room: int) -> bool:
         """Whether the nests of a whole loop are as good as chunks would be."""
-        if loop.site.auto_copy and self.kernel.units:
+        if loop.site.auto_copy and not self.kernel.is_wide:
             return True
         if loop.extent.hi >= _LONG and alignment.is_ragged(loop):
             return False
@@ -142,7 +142,7 @@ class _Chunker:
         points = max((nest.points for nest in nests), default=0)
         if not points or loop.extent.hi * points < _SHORT:
             return None
-        if points >= _LANES and self.kernel.units and not (must or source.site.auto_copy):
+        if points >= _LANES and not (self.kernel.is_wide or must or source.site.auto_copy):
             return None
         if (
             len(nests) == 1

@@ -11,6 +11,8 @@ def gradients(w):
     held = w.tensor(w.values((waves * rows, size), dtype, 2), "held")[0]
     walked = w.tensor(w.values((steps * keys, size), dtype, 2), "walked")[0]
     out = w.tensor(np.zeros((2, waves * rows, size), "float32"), "out")[0]
+    names_waves = is_crowded or w.chance(0.6)
+    rows *= 1 if names_waves else waves  # the compiler shares them out
     length, stages = w.scalar(steps * keys - w.pick(0, 0, 5)), w.pick(1, 2, 3)
 
     def product(*factors):
@@ -25,7 +27,9 @@ def gradients(w):
 
     with w.under(
         'for group in T.thread_binding(1, thread="blockIdx.x")',
-        f'for wave in T.thread_binding({waves}, thread="threadIdx.y")',
+        f'for wave in T.thread_binding({waves}, thread="threadIdx.y")'
+        if names_waves
+        else "for wave in range(1)",
         "with T.sblock()",
     ):
         turned = w.chance(0.3)
