@@ -22,7 +22,7 @@ def add_and_norm(columns):
     @T.prim_func(s_tir=True)
     def norm(x: T.handle, residual: T.handle, weight: T.handle, y: T.handle):
         rows, length = T.int32(), T.int32()
-        n = T.meta_var(columns or length)
+        n = T.meta_var(length if columns is None else columns)
         X = T.match_buffer(x, (rows, n), "float16")
         R = T.match_buffer(residual, (rows, n), "float16")
         W = T.match_buffer(weight, (n,), "float16")

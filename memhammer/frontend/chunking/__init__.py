@@ -15,7 +15,9 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from memhammer.errors import CompileWarning
 from memhammer.frontend.chunking import alignment, rewrites
@@ -25,7 +27,7 @@ from memhammer.frontend.chunking.recurrences import ParallelLoop, parallelize
 from memhammer.frontend.kernel import Kernel, Nest, Phase
 from memhammer.frontend.nests import Collector, hoist_first_iteration, left_in_order, static_length
 from memhammer.frontend.scalars import is_scalar
-from memhammer.ir.expr import Expr
+from memhammer.ir.expr import Buffer, Expr
 from memhammer.ir.rewrite import loads
 from memhammer.ir.stmt import (
     Alloc,
@@ -34,6 +36,7 @@ from memhammer.ir.stmt import (
     Stmt,
     Store,
     While,
+    buffers_written,
     statements,
     with_bodies,
 )
@@ -49,6 +52,13 @@ def gather_loops(body: Body, kernel: Kernel) -> tuple[Body, tuple[CompileWarning
     chunker = _Chunker(body, kernel)
     result = chunker.block(body, kernel.chunk_points, shared=True)
     return result, tuple(dict.fromkeys(_serial_loops(result, chunker.obstacles, kernel)))
+
+
+class _Around(NamedTuple):
+    """What a loop's surroundings do."""
+
+    reads: Counter[Buffer]
+    numbers: frozenset[Expr]  # register elements that they leave with a value other than NaN
 
 
 class _Chunker:
@@ -85,8 +95,10 @@ class _Chunker:
         first, rest = hoist_first_iteration(
             dataclasses.replace(loop, body=self.block(loop.body, inner_room, shared))
         )
+        outside = self.uses - rewrites.count_uses([loop]) + rewrites.count_uses(first)
+        numbers = frozenset(x for x in numbers if x.value not in buffers_written(*first))
         try:
-            chunks = self._chunks(loop, rest, room, shared, numbers, must=gathered)
+            chunks = self._chunks(rest, room, shared, _Around(outside, numbers), must=gathered)
         except InOrder as obstacle:
             self.obstacles[loop.var] = obstacle
             chunks = None
@@ -135,14 +147,14 @@ class _Chunker:
         return self.kernel.unit_count
 
     def _chunks(
-        self, source: For, loop: For, room: int, shared: bool, numbers: frozenset[Expr], must: bool
+        self, loop: For, room: int, shared: bool, around: _Around, must: bool
     ) -> Body | None:
         """None if the loops inside already fill the lanes, or there is too little to do."""
         nests = [stmt for stmt in statements(loop.body) if isinstance(stmt, Nest)]
         points = max((nest.points for nest in nests), default=0)
         if not points or loop.extent.hi * points < _SHORT:
             return None
-        if points >= _LANES and not (self.kernel.is_wide or must or source.site.auto_copy):
+        if points >= _LANES and not (self.kernel.is_wide or must or loop.site.auto_copy):
             return None
         if (
             len(nests) == 1
@@ -164,15 +176,13 @@ class _Chunker:
         elif length == 1:
             return None
         length = min(length, loop.extent.hi if loop.extent.is_const else length)
-        before, parallel, after = self._parallel(source, loop, numbers)
+        before, parallel, after = self._parallel(loop, around)
         chunks = in_chunks(parallel, length, self.kernel, whole=bool(bound))
         return (*before, *chunks, *after)
 
-    def _parallel(
-        self, source: For, loop: For, numbers: frozenset[Expr]
-    ) -> tuple[Body, ParallelLoop, Body]:
+    def _parallel(self, loop: For, around: _Around) -> tuple[Body, ParallelLoop, Body]:
         """Try the loop as it is, and then with its other ways of carrying values made plain."""
-        outside = self.uses - rewrites.count_uses([source])
+        outside, numbers = around
         loop = rewrites.with_private_tiles(rewrites.without_skips(loop), outside)
         try:
             return (), parallelize(read_iteration(loop), self.kernel, outside, numbers), ()

@@ -120,6 +120,8 @@ def with_known_multiples(body: Body, remainders: Sequence[Expr] = ()) -> Body:
     def shifted(access: Expr) -> Expr:
         if access.op != "load" or (dim := _unit_dimension(access.value)) is None:
             return access
+        if access.args[dim].dtype not in dtypes.INDEX_TYPES:
+            return access
         offset = global_offset(access.value, access.args)
         width = _VECTOR_BYTES // dtypes.size(access.dtype)
         known = {x.args[0]: x.args[0] - x for x in remainders}
