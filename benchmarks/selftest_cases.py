@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch.nn import functional
@@ -32,6 +34,27 @@ class _Merged(_Fixed):
 
 class _Quantized(_Fixed):
     """Attention over one page of an fp8 cache."""
+
+
+class _Gradients(_Fixed):
+    """The backward pass of causal attention."""
+
+
+@make_trial.register
+def _gradients(workload: _Gradients, inputs: Inputs) -> Trial:
+    operands = workload.operands(inputs)
+
+    def gradients(attend: Callable[..., Any], dtype: torch.dtype) -> torch.Tensor:
+        leaves = [x.detach().to(dtype).requires_grad_() for x in operands]
+        with torch.enable_grad():
+            found = torch.autograd.grad(attend(*leaves, is_causal=True), leaves, leaves[0].detach())
+        return torch.cat(found, 2)
+
+    expected = gradients(functional.scaled_dot_product_attention, torch.float32)
+    return Trial(
+        {OURS: lambda _: gradients(kernels.attention, operands[0].dtype)},
+        matching(lambda: expected),
+    )
 
 
 @make_trial.register
@@ -74,6 +97,7 @@ SMALL = (
     Attention("prefill", "window", "float16", 1, 1, 64, [(1, 70, 200)], window=48, softcap=5.0),
     _Quantized("prefill", "fp8-cache", "float16"),
     _Merged("dense", "masked-and-merged", "float16"),
+    _Gradients("training", "gradients", "float16"),
     Attention("decode", "single", "float16", 2, 2, 128, [(1, 1, 1100)]),
     Attention("decode", "grouped", "bfloat16", 8, 2, 128, [(1, 1, 700), (1, 3, 50)]),
 )
