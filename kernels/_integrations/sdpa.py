@@ -79,7 +79,7 @@ def _install() -> None:
 
 
 def _uninstall() -> None:
-    _installed.pop()._destroy()  # type: ignore[no-untyped-call]
+    _installed.pop()._destroy()
     if hasattr(config := torch.compiler.config, "cache_key_tag"):
         config.cache_key_tag = config.cache_key_tag.replace(_CACHE_TAG, "")
 
@@ -152,7 +152,7 @@ def _is_foreign(x: torch.Tensor) -> bool:
     return not (is_plain or type(x).__module__.startswith("torch._subclasses"))
 
 
-def _serve(q: Any, k: Any, v: Any, *args: Any, enable_gqa: bool = False, **options: Any) -> Any:
+def _serve(q: Any, k: Any, v: Any, *args: Any, **options: Any) -> Any:
     added = (None,) * (4 - q.dim())
-    out = attention(q[added], k[added], v[added], *args, enable_gqa=enable_gqa, **options)
+    out: Any = attention(q[added], k[added], v[added], *args, **{"enable_gqa": False} | options)
     return out[(0,) * len(added)]

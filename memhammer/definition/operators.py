@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeGuard, TypeVar, cast
 
 import torch
 
@@ -294,7 +294,7 @@ def tensors_in(values: Iterable[Any]) -> Iterator[torch.Tensor]:
             yield from tensors_in(value)
 
 
-def _is_tensor_list(value: Any) -> bool:
+def _is_tensor_list(value: Any) -> TypeGuard[list[torch.Tensor]]:
     return isinstance(value, list) and all(isinstance(x, torch.Tensor) for x in value)
 
 

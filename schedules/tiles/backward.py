@@ -52,8 +52,8 @@ def _amd(waves: int, rows: int, step: int, stages: int = 2, **more: Any) -> Grad
 
 # For heads up to each size: the tiles for the gradient of q, and for those of k and v.
 _CDNA = {
-    64: (_amd(4, 32, 64), _amd(4, 32, 32)),
-    128: (_amd(4, 32, 32), _amd(4, 16, 32)),
+    64: (_amd(4, 32, 32), _amd(4, 32, 32)),
+    128: (_amd(8, 32, 32), _amd(8, 16, 32)),
     256: (_amd(4, 16, 16), _amd(4, 16, 16, apart=True)),
 }
 _RDNA = {
@@ -69,9 +69,13 @@ _MMA_SYNC = {
 _TABLES = {
     "cdna2": _CDNA,
     "cdna3": _CDNA,
-    "cdna4": _CDNA,
+    "cdna4": {**_CDNA, 128: (_amd(8, 32, 32), _amd(8, 16, 64))},
     "rdna3": _RDNA,
-    "rdna4": _RDNA,
+    "rdna4": {
+        **_RDNA,
+        128: (_amd(4, 16, 32), _amd(4, 16, 16)),
+        256: (_amd(4, 16, 16, 1), _amd(4, 16, 16, 1, apart=True)),
+    },
     "ampere": _MMA_SYNC,
     "hopper": _MMA_SYNC,
     "hopper_wgmma": {
@@ -107,5 +111,7 @@ def _and_leaner(tiles: GradientTiles, can_part: bool) -> Iterator[GradientTiles]
         yield (tiles := replace(tiles, rows=16))
     if can_part and not tiles.apart:
         yield (tiles := replace(tiles, apart=True))
-    if (tiles.step, tiles.stages, tiles.shared_operands) != (16, 1, True):
-        yield replace(tiles, step=16, stages=1, shared_operands=True)
+    if tiles.stages > 1:
+        yield (tiles := replace(tiles, stages=1))
+    if not tiles.shared_operands:
+        yield replace(tiles, waves=2, shared_operands=True)

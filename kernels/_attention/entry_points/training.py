@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 import memhammer as mh
-from memhammer.kernels._attention.checked_call import checked_call, number
+from memhammer.kernels._attention.checked_call import FP8_TYPES, checked_call, number
 from memhammer.kernels._attention.dispatch import launch_backward
 from memhammer.kernels._attention.entry_points.keyword_options import Request, Result
 from memhammer.kernels._attention.scores import modifiers
+from memhammer.kernels._attention.scores.tracing import dtype_name
 from memhammer.schedules.tiles.backward import LARGEST_HEAD
 
 _DIFFERENTIATED = ("q", "k", "v", "sinks")
@@ -41,7 +42,7 @@ def output_like(x: torch.Tensor, size: int) -> torch.Tensor:
 
 def why_no_gradients(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> str:
     """Why the backward pass cannot take these operands, or "" if it can."""
-    if k.dtype != q.dtype:
+    if k.dtype != q.dtype or dtype_name(k.dtype) in FP8_TYPES:
         return f"'key' is {k.dtype}"
     size = max(q.shape[-1], v.shape[-1])
     return f"the head size {size} is above {LARGEST_HEAD}" if size > LARGEST_HEAD else ""
@@ -61,7 +62,10 @@ def run(request: Request, decode: bool | None) -> Result:
         if name not in _RESULTS
     }
     out, lse = _attend(
-        *(given.get(name) for name in _DIFFERENTIATED),
+        given["q"],
+        given["k"],
+        given["v"],
+        given.get("sinks"),
         [x for name, x in given.items() if name not in _DIFFERENTIATED],
         " ".join(given),
         request.scale,
@@ -138,9 +142,9 @@ def _attend(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     out, lse = _new_result(q, v.shape[-1], names), q.new_empty(q.shape[:-1], dtype=torch.float32)
     tensors = _call_tensors(names, (q, k, v, sinks), others, out, lse)
-    longest = (None, None) if "cu_seqlens_q" in names else (q.shape[2], k.shape[2])
+    queries, keys = (None, None) if "cu_seqlens_q" in names else (q.shape[2], k.shape[2])
     scores = modifiers.parsed(custom)
-    Request(tensors, scale, causal, window, softcap, False, *longest, scores).run(decode)
+    Request(tensors, scale, causal, window, softcap, False, queries, keys, scores).run(decode)
     return out, lse
 
 

@@ -126,10 +126,10 @@ class Training:
             score = self.softcap * (score / self.softcap).tanh()
         if self.window:
             seen &= (query - key).abs() < self.window
-        if self.mask:
-            seen &= mask if self.mask == "boolean" else mask > -torch.inf
+        if self.mask == "boolean":
+            seen &= mask
         if self.mask == "additive":
-            score = score + mask.masked_fill(~seen, 0)
+            score = score + mask
         if self.score_mod:
             score = self.score_mod(score, head, query, key)
         if self.mask_mod:
