@@ -187,8 +187,8 @@ def _with_own_indices(body: Body, around: Surroundings) -> Body:
         for name, formula in around.formulas.items()
         if lane in formula.vars and name not in own
     }
-    hidden = ops.binary("bitand", ops.call(OPAQUE, "int32", lane), (1 << lane.hi.bit_length()) - 1)
-    return Let(again, hidden), *substituted(body, {lane: again, **values})
+    hidden = ops.call(OPAQUE, "int32", ops.cast(lane, "int32")) % (1 << lane.hi.bit_length())
+    return Let(again, ops.cast(hidden, lane.dtype)), *substituted(body, {lane: again, **values})
 
 
 def _wide(index: Expr) -> Expr:
