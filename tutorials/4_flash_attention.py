@@ -25,7 +25,10 @@ WAVES, ROWS, KEYS = 2, 16, 32
 SCALE = D**-0.5 * 1.4426950408889634  # times log2(e), because the chips have exp2
 # Weights are 2 ** GAIN times too large, which cancels in acc / row_sum. It keeps small ones out of
 # float16's subnormal range, which gfx90a's matrix instructions read as 0.
-GAIN = 15
+GAIN = 7
+# A row's maximum may lag until its weights are 2 ** LAG times larger still. Most steps then rescale
+# by exactly 1, which the compiler skips.
+LAG = 8
 
 
 @T.prim_func(s_tir=True)
@@ -35,7 +38,7 @@ def attention(
     V: T.Buffer((HEADS, TOKENS, D), "float16"),
     O: T.Buffer((HEADS, TOKENS, D), "float16"),
 ):
-    for tile in T.thread_binding(TOKENS // (WAVES * ROWS), thread="blockIdx.x"):
+    for turn in T.thread_binding(TOKENS // (WAVES * ROWS), thread="blockIdx.x"):
         for h in T.thread_binding(HEADS, thread="blockIdx.y"):
             for wave in T.thread_binding(WAVES, thread="threadIdx.y"):
                 with T.sblock():
@@ -51,6 +54,8 @@ def attention(
                     old_max = T.sblock_alloc_buffer((ROWS,), "float32", scope="local")
                     rescale = T.sblock_alloc_buffer((ROWS,), "float32", scope="local")
                     row_sum = T.sblock_alloc_buffer((ROWS,), "float32", scope="local")
+                    # Late tiles see the most keys, so they start first.
+                    tile = T.meta_var(TOKENS // (WAVES * ROWS) - 1 - turn)
                     first = T.meta_var((tile * WAVES + wave) * ROWS)
 
                     for i, d in T.grid(ROWS, D):
@@ -83,6 +88,8 @@ def attention(
                         for i, j in T.grid(ROWS, KEYS):
                             row_max[i] = T.max(row_max[i], S[i, j])
                         for i in range(ROWS):
+                            lags = T.meta_var((row_max[i] - old_max[i]) * SCALE <= LAG)
+                            row_max[i] = T.if_then_else(lags, old_max[i], row_max[i])
                             rescale[i] = T.exp2((old_max[i] - row_max[i]) * SCALE)
                             row_sum[i] *= rescale[i]
                         for i, d in T.grid(ROWS, D):
