@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from memhammer.arch import lookup
-from memhammer.benchmarks import instructions, tables, vllm_peer, workloads
+from memhammer.benchmarks import instructions, modelled, tables, vllm_peer, workloads
 from memhammer.benchmarks.results import OURS, PEERS, Run
 
 _SIMULATED_WORK = 1 << 31  # operations and bytes; more would take the simulator many minutes
@@ -22,6 +22,7 @@ _OPTIONS = {
     "list": {"names", "workloads"},
     "show": {"output"},
     "count_with": {"names", "workloads", "arch"},
+    "model": {"names", "workloads", "arch"},
     "simulate": {"names", "workloads", "output"},
 }
 
@@ -34,11 +35,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--peers", metavar="A,B", help=f"'none', or some of {', '.join(PEERS)}")
     add("--vllm", type=Path, metavar="FOLDER", help="vLLM's two attention files, if not installed")
     add("-j", "--jobs", type=int, metavar="N", help="processes that compile (default: the cores)")
-    add("--arch", action="append", help="an architecture for --count-with; may be repeated")
+    add("--arch", action="append", help="for --model or --count-with; may be repeated")
     instead = parser.add_mutually_exclusive_group().add_argument
     instead("--list", action="store_true", default=None, help="print the workloads' names")
     instead("--show", type=Path, metavar="JSON", help="make the table and plot of an earlier run")
     instead("--simulate", metavar="ARCH", help="only check small workloads, on the simulator")
+    instead("--model", action="store_true", default=None, help="model the cycles of AMD's loops")
     instead(
         "--count-with",
         metavar="FILE.py:FUNCTION",
@@ -50,12 +52,14 @@ def run(args: argparse.Namespace) -> int:
     _refuse_unused_options(args)
     if args.show:
         return _report(Run.read(args.show), args.output or _OUTPUT)
-    counting = args.count_with and not args.workloads
-    known = instructions.WORKLOADS if counting else workloads.load(args.workloads)
+    own = modelled.WORKLOADS if args.model else instructions.WORKLOADS if args.count_with else ()
+    known = own if own and not args.workloads else workloads.load(args.workloads)
     chosen = workloads.select(known, args.names)
     if args.list:
         print("\n".join(f"{workload.group:14}{workload.name}" for workload in chosen))
         return 0
+    if args.model:
+        return _model(chosen, args.arch or modelled.ARCHS)
     if args.count_with:
         return _count(chosen, args.arch or instructions.ARCHS, args.count_with)
     return _measure(chosen, args)
@@ -67,7 +71,9 @@ def _refuse_unused_options(args: argparse.Namespace) -> None:
     for name in sorted(every - (_OPTIONS[mode] if mode else every - {"arch"})):
         if getattr(args, name) not in (None, []):
             option = "NAME" if name == "names" else f"--{name}"
-            where = f"with --{mode.replace('_', '-')}" if mode else "without --count-with"
+            where = (
+                f"with --{mode.replace('_', '-')}" if mode else "without --count-with or --model"
+            )
             raise ValueError(f"{option} has no meaning {where}")
     if args.jobs is not None and args.jobs < 1:
         raise ValueError("--jobs must be at least 1")
@@ -123,6 +129,14 @@ def _report(found: Run, folder: Path) -> int:
         (folder / "results.png").unlink(missing_ok=True)  # it would show an earlier run
     print(f"The results are in {folder}.", file=sys.stderr)
     return int(any(OURS in r.scores and r.scores[OURS].fault for r in found.results))
+
+
+def _model(chosen: Sequence[workloads.Workload], archs: Sequence[str]) -> int:
+    archs = [lookup(arch).name for arch in archs]
+    rows = [[w.name, *(modelled.figure(w, arch) for arch in archs)] for w in chosen]
+    print("Modelled, not timed: the matrix pipes' busy share, or bytes loaded in a cycle.\n")
+    print(tables.table(["Workload", *archs], rows))
+    return 0
 
 
 def _count(chosen: Sequence[workloads.Workload], archs: Sequence[str], name: str) -> int:

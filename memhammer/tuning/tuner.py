@@ -3,37 +3,26 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from tqdm import tqdm
 
 import memhammer as mh
+from memhammer.benchmarks import modelled
 from memhammer.benchmarks.measure import Setup, measure, warm_up
 from memhammer.benchmarks.results import OURS
-from memhammer.benchmarks.trials import Inputs, make_trial
 from memhammer.benchmarks.workers import WorkerError, Workers, first_line
 from memhammer.benchmarks.workloads import Workload
 from memhammer.tuning import tuned
 from memhammer.tuning.estimates import estimate
 from memhammer.tuning.search import Outcome, Search
 
-_STREAMING_FLOPS = 64  # for each byte; with fewer, any card waits for its memory
-
-
-def _launches(workload: Workload, arch: str, note: Callable[[], object] = tuple) -> Sequence[Any]:
-    """What the workload would launch. Nothing runs, so its memory is never touched."""
-    trial = make_trial(workload, Inputs("cpu", blank=True))
-    with mh.simulate(arch, launcher=lambda *_: note()) as run:
-        trial.contenders[OURS](0)
-    return run.launches
-
 
 def _questions(workload: Workload, setup: Setup) -> list[tuned.Question]:
     run: Any
     if setup.simulate:
-        run = partial(_launches, workload, setup.simulate)
+        run = partial(modelled.launches, workload, setup.simulate)
     else:
         run = partial(setup.trial(workload, 1).contenders[OURS], 0)
         run()  # a first call also builds kernels that this workload does not launch
@@ -59,13 +48,13 @@ def _estimated(workload: Workload, setup: Setup, kernel: str, tiles: Any) -> Out
     assert setup.simulate
     try:
         with tuned.trying(kernel, tiles) as asked:
-            launches = _launches(workload, setup.simulate, note=lambda: asked[-1:])
+            launches = modelled.launches(workload, setup.simulate, note=lambda: asked[-1:])
     except (mh.CompileError, ValueError) as error:
         return Outcome(tiles, fault=first_line(error))
     # The tiles shape what is launched right after they are asked for; a second pass is far shorter.
     shaped = [x for x in launches if any(q.kernel == kernel for q in x.result)]
     main = max(shaped or launches, key=lambda launch: launch.report.instructions)
-    found = estimate(main, streams=0 < workload.flops < _STREAMING_FLOPS * workload.bytes)
+    found = estimate(main, streams=modelled.streams(workload))
     return dataclasses.replace(_checked(workload.miniature(), setup, kernel, tiles), estimate=found)
 
 

@@ -40,6 +40,14 @@ def test_counts_are_the_difference_of_two_contexts(tiny, tmp_path, capsys):
     assert " 7,000 |" in capsys.readouterr().out
 
 
+def test_the_model_finds_gemm_keeping_the_matrix_pipes_busy(capsys):
+    assert main(["bench", "--model", "gemm-4096", "--arch", "gfx942"]) == 0
+    printed = capsys.readouterr().out
+    assert "not timed" in printed and 88 <= int(printed.partition("%")[0][-3:]) <= 100
+    assert main(["bench", "--model", "gemm-4096", "--arch", "gfx906"]) == 1
+    assert "no loop that can be modelled" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
