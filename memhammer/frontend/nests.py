@@ -221,9 +221,9 @@ def _any_order(axis: Expr, nests: list[Nest], kernel: Kernel) -> bool:
     spatial = []
     for buffer in dict.fromkeys(nest.buffer for nest in nests):
         users = [nest for nest in nests if touches(nest, buffer)]
-        if len(users) > 1 or axis in users[0].target.vars:
+        if all(axis in nest.target.vars for nest in users if nest.buffer is buffer):
             spatial.append(buffer)
-        elif as_reduction(users[0]) is None:
+        elif len(users) > 1 or as_reduction(users[0]) is None:
             return False
     return not meeting_buffers(For(axis, const(axis.extent), body=tuple(nests)), spatial, kernel)
 

@@ -109,6 +109,7 @@ class _Reader:
         self.assigned: dict[Expr, Site] = {}
         self.kept: dict[Expr, tuple[Expr, Expr]] = {}  # by load: (under which guard, its copy)
         self.copies: set[Buffer] = set()
+        self.evaluated: set[Expr] = set()  # by every iteration
 
     def start(self, element: Expr) -> Expr:
         return self.starts.setdefault(element, var(element.value.name, element.dtype))
@@ -121,6 +122,8 @@ class _Reader:
                     made += [stmt] * (buffer not in self.scalars)
                 case Let(name, value):
                     self.names[name] = self._lasting(value, guard, stmt.site, made)
+                    if guard is ops.TRUE:
+                        self.evaluated.update(walk(self.names[name]))
                 case Nest() as nest if nest.buffer in self.scalars:
                     self._assign(nest, guard, made)
                 case Nest() as nest:
@@ -158,8 +161,12 @@ class _Reader:
     def _inner_loop(self, loop: For, guard: Expr) -> For:
         extent = self._resolved(loop.extent)
         moves = self.index in extent.vars or not extent.vars.isdisjoint(self.starts.values())
-        risky = extent.buffers or any(
-            part.op.endswith(("div", "mod")) and not part.args[1].is_const for part in walk(extent)
+        moves = moves or not extent.buffers.isdisjoint(self.changing | self.copies)
+        # The guard moves inside the loop, so the extent must be harmless where that fails.
+        risky = guard is not ops.TRUE and any(
+            part not in self.evaluated
+            for part in walk(extent)
+            if part.op == "load" or (part.op.endswith(("div", "mod")) and not part.args[1].is_const)
         )
         if moves or risky:
             fix = "give the inner loop an extent that the outer one does not change, and a guard"

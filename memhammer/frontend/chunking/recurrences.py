@@ -245,7 +245,9 @@ def _with_shared_elements_settled(loop: For, kernel: Kernel) -> tuple[For, froze
     spatial = [buffer for buffer in users if buffer not in own and buffer not in reductions]
     plain = dataclasses.replace(loop, body=substituted(loop.body, {LIVE: ops.TRUE}))
     atomic: dict[Stmt, Nest] = {}
-    for buffer in meeting_buffers(plain, spatial, kernel):
+    # Even if a guard lets only one iteration write such an element, which one takes a search.
+    fixed = [b for b in spatial if any(nest.buffer is b and stays(nest) for nest in nests)]
+    for buffer in fixed + meeting_buffers(plain, [b for b in spatial if b not in fixed], kernel):
         if not (updates := as_atomic_updates(users[buffer], buffer)):
             raise InOrder(*_why_they_meet(buffer), buffer)
         atomic |= updates

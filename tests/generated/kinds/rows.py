@@ -125,7 +125,10 @@ def _search(row):
                 k.assign(place, f"T.Select({wins}, {label}, {place})")
                 k.assign(best, f"T.{'max' if '>' in sign else 'min'}({best}, {term})")
             case "last":
-                k.assign(place, f"T.Select({term} == {row.number(1)}, {label}, {place})")
+                with w.under(
+                    f"if {w.pick(f'{term} == {row.number(1)}', f'{row.at} == {k.outer()}')}"
+                ):
+                    k.assign(place, label)
     if w.chance(0.15):
         row.show(best, None, row.at)
     yield
