@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from memhammer.kernels._attention.entry_points.merge import merge_attention
     from memhammer.kernels._attention.entry_points.packed import packed_attention
     from memhammer.kernels._attention.entry_points.paged import paged_attention
+    from memhammer.kernels._attention.entry_points.summary import summarize_mask
     from memhammer.kernels._gemm.convolution import conv2d
     from memhammer.kernels._gemm.matmul import gemm
     from memhammer.kernels._integrations.distributed import sharded_attention
@@ -31,6 +32,7 @@ __all__ = [
     "register_with_transformers",
     "replace_sdpa",
     "sharded_attention",
+    "summarize_mask",
     "unified_attention",
 ]
 
@@ -49,6 +51,7 @@ _lazy.export(
         "register_with_transformers": "_integrations.huggingface",
         "replace_sdpa": "_integrations.sdpa",
         "sharded_attention": "_integrations.distributed",
+        "summarize_mask": "_attention.entry_points.summary",
         "unified_attention": "_integrations.vllm",
     },
 )

@@ -17,16 +17,17 @@ from memhammer.kernels._attention.scores.tracing import Table, Term, dtype_name
 
 HALF_TYPES = ("float16", "bfloat16")
 FP8_TYPES = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2")
-LARGEST_HEAD = 512
+LARGEST_HEAD, LARGEST_VALUE = 576, 512
 _FLOATS = (*HALF_TYPES, "float32", "float64")
-_ENDLESS_WINDOW = 1 << 30
+MOST_KEYS = 1 << 29  # in a sequence
+ENDLESS_WINDOW = 1 << 30
 
 
 @dataclass(frozen=True)
 class Config:
     """All that a program is specialized on. No length, batch size or head count is in it."""
 
-    dtype: str  # of q and out, and of the products' operands
+    dtype: str  # of the products' operands, and unless said otherwise of q and out
     cache_dtype: str
     size: int  # of a head of q and k
     value_size: int
@@ -43,9 +44,23 @@ class Config:
     custom: modifiers.Custom
     tables: tuple[Table, ...]  # the optional tensors, but for those of `custom`
     packed: bool = False  # pages of one key, which follow each other from `cu_seqlens_k` on
+    query_dtype: str = ""
+    out_dtype: str = ""
+    latent: bool = False  # v is the first columns of k
+    spanned: bool = False  # a table of each query's first and last key replaces causal and window
+    plain_but_for_mask: bool = False  # a custom mask is all that keeps it from being plain
+    summarized: bool = False  # each tile has a list of the chunks of keys that its mask leaves
 
     def __hash__(self) -> int:
         return hash((self.dtype, self.size, self.group, self.page_size, self.plain, self.windowed))
+
+
+class Spans(NamedTuple):
+    """Masks that leave each query one run of keys, other than causal and window alone do."""
+
+    ranges: torch.Tensor | None  # [sequence, range, (first, last)], whose tokens see each other
+    ranges_keep_window: bool
+    lookback: int  # if not -1, a query sees so many chunks before its own, which fill the window
 
 
 class Call(NamedTuple):
@@ -56,6 +71,40 @@ class Call(NamedTuple):
     max_seqlen_q: int | None  # None if the caller did not say
     max_seqlen_k: int | None  # only a hint: it may be stale when a graph is replayed
     window: int  # 0: none
+    spans: Spans | None = None
+    mask_summary: torch.Tensor | None = None
+
+    @property
+    def sequences(self) -> int:
+        return self.tensors["seqused_k" if self.config.page_size else "q"].shape[0]
+
+    @property
+    def tokens(self) -> int:
+        """The rows of a ragged q, or of one sequence of a dense one."""
+        return self.tensors["q"].shape[0 if self.config.page_size else 2]
+
+    @property
+    def max_queries(self) -> int:
+        return max(
+            min(self.tokens, self.tokens if self.max_seqlen_q is None else self.max_seqlen_q), 1
+        )
+
+    @property
+    def capacity(self) -> int:
+        """The most keys that a sequence can have."""
+        k = self.tensors["k"]
+        if not self.config.page_size or self.config.packed:
+            return k.shape[0 if self.config.packed else 2]
+        return self.tensors["block_table"].shape[1] * k.shape[1] * min(k.shape[0], 1)
+
+    def lengths(self, bounded: bool = True) -> tuple[Any, ...]:
+        """For the parameters of `AnyLengths`. If `bounded`, they heed causal and window."""
+        behind = self.window - 1 if self.window and bounded else ENDLESS_WINDOW
+        ahead = 0 if self.config.causal and bounded else behind
+        rest = self.tokens, self.capacity, self.config.group, behind, ahead
+        if self.config.page_size:
+            return self.tensors["cu_seqlens_q"], self.tensors["seqused_k"], *rest
+        return self.sequences, *rest
 
 
 class _Kind(NamedTuple):
@@ -74,13 +123,20 @@ def checked_call(
     max_seqlen_q: int | None = None,
     max_seqlen_k: int | None = None,
     custom: modifiers.Custom = modifiers.NO_CUSTOM,
+    spans: Spans | None = None,
 ) -> Call:
     """Check a call. `tensors` holds what is present of these, in this order:
 
     q, k, v, out, cu_seqlens_q, seqused_k, block_table (these three unless dense), lse,
-    alibi_slopes, qq_bias, sinks, k_descale, v_descale, attn_mask, dropout_seed, dropout_p, and
-    then the tables of `custom`. Packed sequences have cu_seqlens_k in place of block_table.
+    alibi_slopes, qq_bias, sinks, q_descale, k_descale, v_descale, output_scale,
+    attn_mask, dropout_seed, dropout_p, and then the tables of `custom`. Packed sequences have
+    cu_seqlens_k in place of block_table. A mask_summary may stand anywhere after q.
     """
+    if spans:
+        tensors = {
+            **tensors,
+            "key_spans": _room_for_spans(spans, tensors["q"], tensors["seqused_k"]),
+        }
     facts: list[Any] = []  # flat, since this runs before every launch
     try:
         for t in tensors.values():
@@ -89,14 +145,33 @@ def checked_call(
         for name, tensor in tensors.items():
             require_tensor(name, tensor)
         raise
-    config = _configure(scale, causal, window > 0, softcap, alibi_sqrt, custom, (*tensors,), *facts)
-    if window > _ENDLESS_WINDOW:
-        window = _ENDLESS_WINDOW
-    arch, arguments = (
-        mh.current_arch(tensors["q"], "q"),
-        (*tensors.values(), scale, softcap, window),
+    k, v = tensors["k"], tensors["v"]
+    shares_memory = torch._C._is_alias_of(k, v) and k.storage_offset() == v.storage_offset()
+    config = _configure(
+        scale, causal, window > 0, softcap, alibi_sqrt, custom, shares_memory, (*tensors,), *facts
     )
-    return Call(arch, config, tensors, arguments, max_seqlen_q, max_seqlen_k, window)
+    if (summary := tensors.get("mask_summary")) is not None:
+        tensors = {name: t for name, t in tensors.items() if name != "mask_summary"}
+    window, arch = min(window, ENDLESS_WINDOW), mh.current_arch(tensors["q"], "q")
+    arguments = (*tensors.values(), scale, softcap, window)
+    return Call(
+        arch, config, tensors, arguments, max_seqlen_q, max_seqlen_k, window, spans, summary
+    )
+
+
+def _room_for_spans(spans: Spans, q: torch.Tensor, seqused_k: torch.Tensor) -> torch.Tensor:
+    require_tensor("q", q, 3)
+    require_tensor("seqused_k", seqused_k, 1)
+    if (ranges := spans.ranges) is not None:
+        name = "mm_prefix_range"
+        require_tensor(name, ranges)
+        kinds = {name: _Kind(dtype_name(ranges.dtype), tuple(ranges.shape), ranges.stride())}
+        rows, *_ = _expect(kinds, name, ("int32", "int64"), "sequences", "ranges", 2)
+        if rows < len(seqused_k):
+            raise ValueError(f"'{name}' has {rows} rows, too few for {len(seqused_k)} sequences")
+        if ranges.device != q.device:
+            raise ValueError(f"'{name}' is on {ranges.device}, but 'q' is on {q.device}")
+    return q.new_empty((len(q), 2), dtype=torch.int32)
 
 
 def require_tensor(name: str, value: Any, rank: int | None = None) -> None:
@@ -142,6 +217,7 @@ def _configure(
     softcap: float,
     alibi_sqrt: bool,
     custom: modifiers.Custom,
+    shares_memory: bool,
     names: tuple[str, ...],
     *facts: Any,
 ) -> Config:
@@ -156,16 +232,26 @@ def _configure(
     group = _check_operands(kinds, paged)
     if paged and not packed:
         _check_batch(kinds)
+    _check_capacity(kinds, paged)
     tables = _check_tables(kinds)
     score = modifiers.builtin_score(softcap, alibi_sqrt, tables)
     q, k, v, out = (kinds[name] for name in ("q", "k", "v", "out"))
     limits = stride_limits(paged).items()
     far = any(x.shape[axis] > 1 and x.strides[axis] >= n for x in (k, v) for axis, n in limits)
     changed = (
-        score != modifiers.SCORE.term or custom != modifiers.NO_CUSTOM or "k_descale" in tables
+        score != modifiers.SCORE.term or custom.score or {"q_descale", "k_descale"} & {*tables}
     )
+    plain = not changed and 1e-12 < scale < 1e3
+    latent = shares_memory and k.strides == v.strides and v.shape[-1] < k.shape[-1]
+    if k.shape[-1] > LARGEST_VALUE and not latent:
+        raise ValueError(
+            f"with a head size above {LARGEST_VALUE}, 'v' must be a view of the first columns of "
+            "'k', such as k[..., :512]"
+        )
+    dtype = q.dtype if q.dtype in HALF_TYPES else "float16"  # which holds every fp8 number
+    spanned = "key_spans" in tables
     config = Config(
-        q.dtype,
+        dtype,
         k.dtype,
         q.shape[-1],
         v.shape[-1],
@@ -176,12 +262,19 @@ def _configure(
         causal,
         windowed,
         "lse" in kinds,
-        not changed and 1e-12 < scale < 1e3,
+        plain and not custom.mask,
         score,
-        modifiers.builtin_mask(causal, windowed, tables.get("attn_mask")),
+        modifiers.span_mask(tables["key_spans"])
+        if spanned
+        else modifiers.builtin_mask(causal, windowed, tables.get("attn_mask")),
         custom,
         (*tables.values(),),
         packed,
+        query_dtype="" if q.dtype == dtype else q.dtype,
+        out_dtype="" if out.dtype == dtype else out.dtype,
+        latent=latent,
+        spanned=spanned,
+        plain_but_for_mask=plain and bool(custom.mask),
     )
     return _shared(config)
 
@@ -209,16 +302,21 @@ def _expect(
 
 def _check_operands(kinds: Mapping[str, _Kind], paged: bool) -> int:
     axes = ("tokens", "heads") if paged else ("batch", "heads", "length")
-    *rows, size = _expect(kinds, "q", HALF_TYPES, *axes, "size")
+    *rows, size = _expect(kinds, "q", (*HALF_TYPES, *FP8_TYPES), *axes, "size")
     dtype = kinds["q"].dtype
+    is_half = dtype in HALF_TYPES
     cache = ("pages", "block size", "kv heads") if paged else (rows[0], "kv heads", "length")
-    *slots, _ = _expect(kinds, "k", (dtype, *FP8_TYPES), *cache, size)
+    *slots, _ = _expect(kinds, "k", (dtype, *FP8_TYPES) if is_half else FP8_TYPES, *cache, size)
     *_, value_size = _expect(kinds, "v", (kinds["k"].dtype,), *slots, "size")
-    _expect(kinds, "out", (dtype,), *rows, value_size)
-    for name, n in (("q", size), ("v", value_size)):
-        if n % 8 or not 0 < n <= LARGEST_HEAD:
+    plain_outputs = (dtype,) if is_half else HALF_TYPES
+    scaled_outputs = FP8_TYPES if "output_scale" in kinds else ()
+    if kinds["out"].dtype in FP8_TYPES and not scaled_outputs:
+        raise TypeError("an fp8 'out' needs a scale: 'output_scale', or 'out_scale'")
+    _expect(kinds, "out", (*plain_outputs, *scaled_outputs), *rows, value_size)
+    for name, n, largest in (("q", size, LARGEST_HEAD), ("v", value_size, LARGEST_VALUE)):
+        if n % 8 or not 0 < n <= largest:
             raise ValueError(
-                f"the head size of '{name}' must be a multiple of 8 up to {LARGEST_HEAD}, not {n}"
+                f"the head size of '{name}' must be a multiple of 8 up to {largest}, not {n}"
             )
     heads, kv_heads = rows[1], slots[2 if paged else 1]
     if not heads or not kv_heads or heads % kv_heads:
@@ -244,14 +342,24 @@ def _check_batch(kinds: Mapping[str, _Kind]) -> None:
             raise ValueError(f"'{name}' must be contiguous in its last dimension")
 
 
+def _check_capacity(kinds: Mapping[str, _Kind], paged: bool) -> None:
+    name, keys = "k", kinds["k"].shape[0 if paged else 2]
+    if table := kinds.get("block_table"):
+        name, keys = "block_table", table.shape[1] * kinds["k"].shape[1]
+    if keys > MOST_KEYS:
+        raise ValueError(f"'{name}' has room for {keys} keys, and the limit is {MOST_KEYS}")
+
+
 def _check_tables(kinds: Mapping[str, _Kind]) -> dict[str, Table]:
     heads = kinds["q"].shape[1]
     shapes: dict[str, tuple[int | str, ...] | None] = {
         "alibi_slopes": (heads,),
         "qq_bias": ("queries", "queries"),
         "sinks": (heads,),
+        "q_descale": None,
         "k_descale": None,
         "v_descale": None,
+        "output_scale": None,
     }
     tables = {}
     for name, shape in shapes.items():
@@ -259,6 +367,8 @@ def _check_tables(kinds: Mapping[str, _Kind]) -> dict[str, Table]:
             if 0 in _expect(kinds, name, _FLOATS, *shape or kind.shape):
                 raise ValueError(f"'{name}' is empty")
             tables[name] = Table(name, kind.dtype, len(kind.shape))
+    if "key_spans" in kinds:
+        tables["key_spans"] = Table("key_spans", "int32", 2)
     if kind := kinds.get("attn_mask"):
         _expect(kinds, "attn_mask", ("bool", *_FLOATS), *kind.shape)
         tables["attn_mask"] = Table("attn_mask", kind.dtype, len(kind.shape))

@@ -12,6 +12,7 @@ import torch
 import memhammer as mh
 from memhammer.kernels._attention.checked_call import (
     Call,
+    Spans,
     checked_call,
     flag,
     integer,
@@ -65,29 +66,30 @@ def unified_attention(
     window_aware_segments: bool = True,
     *,
     decode: bool | None = None,
+    batch_invariant: bool = False,
 ) -> None:
     """Attention over a paged cache, with vLLM's arguments. Writes `out`.
 
-    The hints for vLLM's own launch change nothing, nor does `q_descale`, which is for fp8 queries.
-    `decode` forces the decode kernel on or off.
+    The hints for vLLM's own launch change nothing. `decode` forces the decode kernel on or off.
+    With `batch_invariant`, a sequence's bits do not depend on the rest of the batch.
     """
     # fmt: off
     mode = _supported_mode(
-        window_size, output_scale, mm_prefix_range, rswa_prefix_lens, rswa_window, kv_quant_mode,
-        k_scale_cache, v_scale_cache, chunk_lookback,
+        rswa_prefix_lens, rswa_window, kv_quant_mode, k_scale_cache, v_scale_cache
     )
     if mode == _NOT_QUANTIZED:
-        k_descale = v_descale = None
+        q_descale = k_descale = v_descale = None
     operands = (
         q, k, v, out, cu_seqlens_q, max_seqlen_q, seqused_k, max_seqlen_k, softmax_scale, causal,
-        window_size, block_table, softcap, None, k_descale, v_descale, alibi_slopes, qq_bias,
-        sinks, use_alibi_sqrt, mode,
+        window_size, block_table, softcap, q_descale, k_descale, v_descale, alibi_slopes, qq_bias,
+        sinks, use_alibi_sqrt, mode, output_scale, mm_prefix_range, chunk_lookback,
+        mm_prefix_clamp_sliding_window,
     )
     # fmt: on
     if torch_operators.is_traced(q):
-        _unified_attention(*operands, decode=decode)
+        _unified_attention(*operands, decode=decode, batch_invariant=batch_invariant)
     else:
-        choose_kernel.attend(_checked(*operands), decode)
+        choose_kernel.attend(_checked(*operands), decode, batch_invariant)
 
 
 def checked(*args: Any, **kwargs: Any) -> Call:
@@ -103,15 +105,11 @@ def checked(*args: Any, **kwargs: Any) -> Call:
 
 
 def _supported_mode(
-    window_size: Any,
-    output_scale: Any,
-    mm_prefix_range: Any,
     rswa_prefix_lens: Any,
     rswa_window: Any,
     kv_quant_mode: Any,
     k_scale_cache: Any,
     v_scale_cache: Any,
-    chunk_lookback: Any,
 ) -> int:
     """The cache's mode. Refuses the options that would change the result in ways that we lack."""
     if type(mode := kv_quant_mode) is not int:
@@ -120,14 +118,8 @@ def _supported_mode(
         raise ValueError(
             "'k_scale_cache', 'v_scale_cache' and a 'kv_quant_mode' above 1 are not supported"
         )
-    if output_scale is not None:
-        raise ValueError("'output_scale' is not supported")
-    if mm_prefix_range is not None:
-        raise ValueError("'mm_prefix_range' is not supported")
     if rswa_prefix_lens is not None and rswa_window is not None:
         raise ValueError("'rswa_window' and 'rswa_prefix_lens' are not supported")
-    if chunk_lookback != -1 and _window(window_size):
-        raise ValueError("'chunk_lookback' is not supported")
     return mode
 
 
@@ -161,6 +153,10 @@ def _checked(
     sinks: torch.Tensor | None = None,
     use_alibi_sqrt: bool = False,
     kv_quant_mode: int = _NOT_QUANTIZED,
+    output_scale: torch.Tensor | None = None,
+    mm_prefix_range: torch.Tensor | None = None,
+    chunk_lookback: int = -1,
+    mm_prefix_clamp_sliding_window: bool = False,
 ) -> Call:
     """Takes the operator's arguments."""
     tensors: dict[str, Any] = {"q": q, "k": k, "v": v, "out": out, "cu_seqlens_q": cu_seqlens_q}
@@ -168,19 +164,38 @@ def _checked(
     if alibi_slopes is not None or qq_bias is not None or sinks is not None:
         tensors |= present(alibi_slopes=alibi_slopes, qq_bias=qq_bias, sinks=sinks)
     if kv_quant_mode == _FP8_PER_TENSOR:
+        if q_descale is not None and isinstance(q, torch.Tensor) and q.dtype.itemsize == 1:
+            tensors["q_descale"] = q_descale
         tensors["k_descale"], tensors["v_descale"] = k_descale, v_descale
     elif kv_quant_mode != _NOT_QUANTIZED:
         raise ValueError(f"'kv_quant_mode' {kv_quant_mode} is not supported")
+    if output_scale is not None:
+        tensors["output_scale"] = output_scale
+    window = _window(window_size)
+    spans = _spans(mm_prefix_range, mm_prefix_clamp_sliding_window, chunk_lookback, window)
     return checked_call(
         tensors,
         number("softmax_scale", softmax_scale),
         flag("causal", causal),
-        _window(window_size),
+        window,
         number("softcap", softcap) if softcap else 0.0,
         bool(use_alibi_sqrt),
         integer("max_seqlen_q", max_seqlen_q),
         integer("max_seqlen_k", max_seqlen_k),
+        spans=spans,
     )
+
+
+def _spans(ranges: Any, ranges_keep_window: Any, lookback: Any, window: int) -> Spans | None:
+    """As in vLLM, there are no chunks without a window, which they share out."""
+    lookback = max(integer("chunk_lookback", lookback), -1) if window else -1
+    if 0 < window <= lookback:
+        raise ValueError(
+            f"'chunk_lookback' is {lookback}, so a window of {window} has no key for each chunk"
+        )
+    if ranges is None and lookback < 0:
+        return None
+    return Spans(ranges, flag("mm_prefix_clamp_sliding_window", ranges_keep_window), lookback)
 
 
 @mh.operator(
@@ -189,11 +204,12 @@ def _checked(
     "Tensor seqused_k, SymInt max_seqlen_k, float softmax_scale, bool causal, int[] window_size, "
     "Tensor block_table, float? softcap, Tensor? q_descale, Tensor? k_descale, Tensor? v_descale, "
     "Tensor? alibi_slopes=None, Tensor? qq_bias=None, Tensor? sinks=None, "
-    "bool use_alibi_sqrt=False, int kv_quant_mode=0, *, bool? decode=None) -> ()",
+    "bool use_alibi_sqrt=False, int kv_quant_mode=0, Tensor? output_scale=None, "
+    "Tensor? mm_prefix_range=None, int chunk_lookback=-1, "
+    "bool mm_prefix_clamp_sliding_window=False, *, bool? decode=None, "
+    "bool batch_invariant=False) -> ()",
     writes=["out"],
     environment=["MEMHAMMER_DECODE"],
 )
-def _unified_attention(
-    q: Any, k: Any, v: Any, out: Any, *rest: Any, decode: bool | None = None
-) -> None:
-    choose_kernel.attend(_checked(q, k, v, out, *rest), decode)
+def _unified_attention(q: Any, k: Any, v: Any, out: Any, *rest: Any, **choices: Any) -> None:
+    choose_kernel.attend(_checked(q, k, v, out, *rest), **choices)

@@ -100,6 +100,10 @@ def reduce(context: Context, work: Work, nest: Nest, evaluator: Evaluator) -> No
         if crossing and result.dtype == "int32" and not any(tile.layout.bits):
             # Integers steer branches and addresses, which are cheaper in scalar registers.
             result = ops.call(intrinsics.UNIFORM, "int32", result)
+        elif crossing and result.dtype == "float32" and nest.buffer.count == 1:
+            # So may one float, and all that follows from it would count as differing by lane.
+            word = ops.call(intrinsics.UNIFORM, "int32", ops.reinterpret(result, "int32"))
+            result = ops.reinterpret(word, "float32")
         tile.set(name, result if old is neutral else ops.binary(op, old, result))
 
     accumulate(context, nest, layout, add_into)

@@ -1,4 +1,4 @@
-"""Decode attention's tile sizes, and the one rule that sizes its launch and its workspace."""
+"""Decode attention's tile sizes, for each family of chips."""
 
 from __future__ import annotations
 
@@ -9,11 +9,9 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from memhammer.arch import lookup
+from memhammer.schedules.tiles.segments import Grain
 
-MOST_QUERIES = 8  # in a sequence that counts as a decode
-TAIL = 8  # floats after a segment's output: two for its softmax sum, and padding for alignment
-RECORD = 4  # integers that tell the merge about one sequence
-MERGE_WAVES, MERGE_COLUMNS = 4, 32  # columns for each wave, unless it takes a whole row
+MOST_QUERIES = 8  # in a sequence for which a caller may insist on the decode kernel
 
 
 @dataclass(frozen=True)
@@ -52,9 +50,9 @@ class DecodeTiles:
         """Segments start at multiples of this many keys."""
         return max(self.key_splits * self.keys, self.waves * self.dot_keys)
 
-    @property
-    def min_chunks(self) -> int:
-        return max(-(-self.shortest // self.chunk), 1)
+    def grain(self, compute_units: int, kv_heads: int) -> Grain:
+        resident = compute_units * self.resident * self.heads / kv_heads
+        return Grain(self.block, self.chunk, self.shortest, self.shortest // 2, resident, rounds=2)
 
     def for_dots(self, group: int) -> DecodeTiles:
         """The tiles for a single query: no row is padding, and every wave has its own keys."""
@@ -157,39 +155,3 @@ def decode_tiles(
 
 def simulated_compute_units(arch: str) -> int:
     return lookup(arch).pick(_FAMILIES).compute_units
-
-
-class Split(NamedTuple):
-    """How far a batch may be cut. Where the cuts fall is decided on the device."""
-
-    slots: int  # segments that the workspace holds
-    workgroups: int  # for each set of kv heads and block of rows
-    most: int  # segments in a sequence; if it is 1, nothing is merged
-
-
-def split(
-    tiles: DecodeTiles, compute_units: int, kv_heads: int, sequences: int, longest: int
-) -> Split:
-    """Enough segments to fill the chip, for sequences of up to `longest` keys.
-
-    Longer ones are still served rightly, in as many segments as these would have.
-    """
-    slots = max(compute_units * tiles.resident * tiles.heads // kv_heads, 1)
-    most = max(min(longest // (tiles.min_chunks * tiles.chunk), slots), 1)
-    return Split(slots, min(sequences * most, sequences + slots - 1), most)
-
-
-def extra_passes(tiles: DecodeTiles, group: int, queries: int, tokens: int) -> int:
-    """The further workgroups that a batch can need if its sequences exceed `queries` after all."""
-    rows = -(-queries * group // tiles.block) * tiles.block
-    return max(tokens * group - 1, 0) // rows
-
-
-def merge_parts(size: int) -> int:
-    """The workgroups that share a row."""
-    return -(-size // (MERGE_WAVES * MERGE_COLUMNS))
-
-
-def merges_whole_rows(compute_units: int, rows: int, size: int, most: int) -> bool:
-    """A wave to a row needs fewer workgroups, but more steps where there are many segments."""
-    return most * compute_units < 4 * rows * merge_parts(size)

@@ -8,6 +8,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from memhammer.arch import lookup
+from memhammer.schedules.tiles.segments import Grain
+
+_RESIDENT_WAVES = 8  # that keep a compute unit busy
+_SHORTEST = 256  # keys in a segment of a cut tile
 
 
 @dataclass(frozen=True)
@@ -21,15 +25,35 @@ class AttentionTiles:
     shared_output: bool = False  # pass the output through shared memory, for wider stores
     lazy_maximum: bool = False  # let a row's maximum lag, so that most steps rescale nothing
     fitted: bool = False  # compile to see whether these spill, and if so take leaner ones
+    early_launch: bool = False
+    # Leaner tiles must take the same segments, and so take them in parts.
+    row_parts: int = 1  # workgroups that share a segment's rows
+    key_parts: int = 1  # steps in a chunk of keys
+
+    @property
+    def block(self) -> int:
+        """A segment's rows."""
+        return self.waves * self.rows * self.row_parts
+
+    @property
+    def chunk(self) -> int:
+        """Segments start at multiples of this many keys."""
+        return self.keys * self.key_parts
+
+    def grain(self, compute_units: int, kv_heads: int) -> Grain:
+        resident = compute_units * max(_RESIDENT_WAVES // self.waves, 1)
+        resident_sets = resident / (kv_heads * self.value_parts * self.row_parts)
+        overhead = _SHORTEST // 4 + self.block // 2  # Q is loaded and the result stored
+        return Grain(self.block, self.chunk, _SHORTEST, overhead, resident_sets, rounds=2)
 
     def leaner(self) -> AttentionTiles | None:
         """The next tiles that need fewer registers, at the least cost in speed."""
         if not self.fitted:
             return None
         if self.keys > 32 or (self.keys > 16 and self.rows == 16):
-            return replace(self, keys=self.keys // 2)
+            return replace(self, keys=self.keys // 2, key_parts=self.key_parts * 2)
         if self.rows > 16:
-            return replace(self, rows=16)
+            return replace(self, rows=16, row_parts=self.row_parts * self.rows // 16)
         if self.stages > 1:
             return replace(self, stages=1)
         return replace(self, value_parts=self.value_parts * 2) if self.value_parts < 8 else None
@@ -104,6 +128,20 @@ _TABLES = {
         512: (_cuda(4, 16, 32, 2, value_parts=2),),
     },
 }
+
+
+# Where the usual tiles are much taller than the rows that memory can feed: for few rows.
+_SHORT = {
+    "hopper_wgmma": {
+        128: _cuda(4, 16, 64, 3, early_launch=True),
+        256: _cuda(4, 16, 32, 2, early_launch=True),
+    },
+}
+
+
+def short_tiles(arch: str, size: int) -> AttentionTiles | None:
+    table = _SHORT.get(lookup(arch).family, {})
+    return next((tiles for limit, tiles in table.items() if limit >= size), None)
 
 
 def padded(size: int) -> int:

@@ -47,4 +47,4 @@ def test_a_tuned_candidate_is_launched_and_right():
         ):
             kernels.unified_attention(**built.arguments, decode=False)
     built.check()
-    assert [launch.block[1] for launch in run.launches] == [4, 8]
+    assert [launch.block[1] for launch in run.launches if "attention" in launch.kernel] == [4, 8]

@@ -1,4 +1,7 @@
-"""Choose the kernels that serve an attention call."""
+"""Choose the kernels that serve an attention call.
+
+All of them take any sequence and cut it by the same rule. They differ in the height of their tiles.
+"""
 
 from __future__ import annotations
 
@@ -6,54 +9,54 @@ import contextlib
 import os
 
 import memhammer as mh
-from memhammer.kernels._attention.checked_call import Call, Config
-from memhammer.kernels._attention.dispatch import launch_decode, launch_prefill
+from memhammer.kernels._attention.checked_call import Call, Config, flag
+from memhammer.kernels._attention.dispatch import (
+    launch_decode,
+    launch_masks,
+    launch_prefill,
+    launch_segments,
+    release_0_1,
+)
+from memhammer.kernels._attention.dispatch.launch_segments import Assignment, Kernel
+from memhammer.schedules.tiles import segments
 from memhammer.schedules.tiles.decode import MOST_QUERIES
 
-_MAX_WORKGROUPS = 60_000  # with a chip's worth of segments on top, they fit one grid axis
 _VARIABLE = "MEMHAMMER_DECODE"
 _SETTINGS = {"": None, "0": False, "1": True}
+_ANY_ROWS = range(1, 1 << 31)
 _built: set[tuple[str, Config]] = set()
 
 
-def attend(call: Call, decode: bool | None = None) -> None:
+def attend(call: Call, decode: bool | None = None, batch_invariant: bool = False) -> None:
     """`decode` insists on the decode kernel or forbids it; else the environment may say."""
     if decode is not None and not isinstance(decode, bool):
         raise TypeError(f"'decode' must be True, False or None, not {decode!r}")
     if decode and (reason := why_not_decode(call)):
         raise ValueError(f"decode attention does not apply: {reason}")
     wanted = _setting() if decode is None else decode
-    count, queries = launch_decode.sequences(call), _max_queries(call)
-    if (
-        wanted is False
-        or _is_for_training(call)
-        or not count
-        or _is_too_large(call, count, queries)
-    ):
-        launch_prefill.prefill(call)
+    if _is_for_training(call):
+        wanted = False
+    batch_invariant = flag("batch_invariant", batch_invariant)
+    if not (call.sequences and call.tokens):
         return
-    if queries <= MOST_QUERIES:
-        launch_decode.launch(call, max(queries, 1))
-    elif call.config.page_size and (wanted or _may_be_mixed(call, count)):
-        launch_prefill.prefill(call, skip=MOST_QUERIES)
-        launch_decode.launch(call, MOST_QUERIES, mixed=True)
-    else:
-        launch_prefill.prefill(call)
+    if not batch_invariant and call.mask_summary is None and release_0_1.attend(call, wanted):
+        return
+    if call.spans:
+        launch_masks.find_key_spans(call, call.spans)
+    summary = launch_masks.summary(call)
+    launch_segments.launch(call, _assignments(call, wanted, batch_invariant), summary)
     if (call.arch, call.config) not in _built and call.tensors["q"].is_cuda:
-        _build_other_routes(call)
+        _build_other_kernels(call)
 
 
 def why_not_decode(call: Call) -> str:
     """Why the decode kernel is not meant for this whole call, or "" if it is."""
-    count, queries = launch_decode.sequences(call), _max_queries(call)
     if _is_for_training(call):
         return "it has no dropout and takes no packed sequences"
-    if _is_too_large(call, count, queries):
-        return f"the {count} sequences of 'seqused_k' and the rows of 'q' are too many for one grid"
-    if queries <= MOST_QUERIES:
+    if call.max_queries <= MOST_QUERIES:
         return ""
     if call.max_seqlen_q is None:
-        return f"without 'max_seqlen_q', one sequence may have all {queries} queries"
+        return f"without 'max_seqlen_q', one sequence may have all {call.tokens} queries"
     return f"'max_seqlen_q' is {call.max_seqlen_q}, and the longest query length is {MOST_QUERIES}"
 
 
@@ -68,34 +71,51 @@ def _setting() -> bool | None:
     return _SETTINGS[text]
 
 
-def _max_queries(call: Call) -> int:
-    tokens = call.tensors["q"].shape[0 if call.config.page_size else 2]
-    return tokens if call.max_seqlen_q is None else min(call.max_seqlen_q, tokens)
-
-
 def _is_for_training(call: Call) -> bool:
     return call.config.packed or "dropout_p" in call.tensors
 
 
-def _is_too_large(call: Call, count: int, queries: int) -> bool:
-    passes = call.tensors["q"].shape[0] // max(queries, 1)
-    return count + passes > _MAX_WORKGROUPS
+def _assignments(call: Call, decode: bool | None, batch_invariant: bool) -> list[Assignment]:
+    """The decode kernel takes the sequences that fit its tile, and the prefill kernel the rest."""
+    group, is_ragged = call.config.group, bool(call.config.page_size)
+    tiles = launch_decode.default_tiles(
+        call.arch, call.config, launch_decode.has_even_kv_heads(call)
+    )
+    limit = {None: tiles.block, False: 0, True: MOST_QUERIES * group}[decode]
+    most = call.max_queries * group
+    # A wrong guess at the fewest rows only costs time, but which kernel runs shows in the bits.
+    fewest = (call.tokens - (call.sequences - 1) * call.max_queries) * group if is_ragged else most
+    if is_ragged and (batch_invariant or decode):
+        fewest = 0
+
+    def assigned(kernel: Kernel, rows: range, is_decode: bool) -> Assignment:
+        return Assignment(kernel, rows, segments.invariant_cuts(is_decode) * batch_invariant)
+
+    if most <= limit:
+        return [assigned(launch_decode.kernel(call), _ANY_ROWS, is_decode=True)]
+    prefill = _prefill_kernel(call, batch_invariant)
+    if limit < group or fewest > limit:
+        return [assigned(prefill, _ANY_ROWS, is_decode=False)]
+    return [
+        assigned(prefill, _ANY_ROWS[limit:], is_decode=False),
+        assigned(launch_decode.kernel(call), _ANY_ROWS[:limit], is_decode=True),
+    ]
 
 
-def _may_be_mixed(call: Call, count: int) -> bool:
-    """Whether the tokens leave room for a short sequence. A wrong guess only costs time."""
-    return count > 1 and call.tensors["q"].shape[0] != count * _max_queries(call)
+def _prefill_kernel(call: Call, batch_invariant: bool) -> Kernel:
+    return launch_prefill.kernel(
+        call, short=not batch_invariant and launch_prefill.wants_short(call)
+    )
 
 
-def _build_other_routes(call: Call) -> None:
+def _build_other_kernels(call: Call) -> None:
     """A server's first call builds all that later batches can need, so that none of them stalls."""
-    if call.config.page_size:
-        _, segments, merge = launch_decode.programs(call)
-        for program in (
-            launch_prefill.tuned_program(call.arch, call.config, launch_prefill.program.generation),
-            segments,
-            merge,
-        ):
+    if call.config.page_size and not _is_for_training(call):
+        kernels = [
+            launch_decode.kernel(call),
+            *(launch_prefill.kernel(call, s) for s in (False, True)),
+        ]
+        for program in (*(kernel.program for kernel in kernels), launch_segments.merger(call)):
             with contextlib.suppress(mh.CompileError):  # a bundle may hold only what is used
-                _ = program and program.binary
+                _ = program.binary
     _built.add((call.arch, call.config))

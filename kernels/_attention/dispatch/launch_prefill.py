@@ -1,4 +1,4 @@
-"""Launch the kernel that takes queries a tile at a time."""
+"""The kernel for tall tiles of rows, and its tile sizes."""
 
 from __future__ import annotations
 
@@ -9,28 +9,39 @@ from typing import Any
 
 import memhammer as mh
 from memhammer.kernels._attention.checked_call import Call, Config
-from memhammer.kernels._attention.scores import modifiers
-from memhammer.schedules.tiles.prefill import AttentionTiles, attention_tiles
+from memhammer.kernels._attention.dispatch.launch_segments import Kernel, extent
+from memhammer.kernels._attention.scores import masks, modifiers
+from memhammer.schedules.tiles import segments
+from memhammer.schedules.tiles.prefill import AttentionTiles, attention_tiles, short_tiles
 
 
-@mh.define("memhammer.attention.prefill", version=1, stable=True)
+@mh.define("memhammer.attention.prefill", version=2, stable=True)
 def program(arch: str, config: Config, tiles: AttentionTiles) -> Any:
     from memhammer.kernels._attention.programs.prefill import attention
 
     return attention(config, tiles)
 
 
-def prefill(call: Call, skip: int = 0) -> None:
-    """Attend for the sequences that have more than `skip` queries."""
-    tuned_program(call.arch, call.config, program.generation)(skip, *call.arguments)
+def kernel(call: Call, short: bool = False) -> Kernel:
+    """With `short`, the tiles for few rows if this chip has such."""
+    return _kernel(call.arch, call.config, short, program.generation)
 
 
 @functools.lru_cache(maxsize=1024)
-def tuned_program(arch: str, config: Config, generation: Hashable) -> Any:
-    default = default_tiles(arch, config)
-    return program.choose(arch, lambda _: (config,), key=problem_key(config), default=default)[0]
+def _kernel(arch: str, config: Config, short: bool, generation: Hashable) -> Kernel:
+    key, default = problem_key(config), default_tiles(arch, config)
+    if short and (tiles := short_tiles(arch, max(config.size, config.value_size))):
+        key, default = f"{key} -short", tiles
+    serving = masks.serving(config)
+    return Kernel(*program.choose(arch, lambda _: (serving,), key=key, default=default))
 
 
+def wants_short(call: Call) -> bool:
+    grain = Kernel(None, default_tiles(call.arch, call.config)).grain(call)
+    return segments.is_too_tall(grain, extent(call))
+
+
+@functools.lru_cache(maxsize=1024)
 def default_tiles(arch: str, config: Config) -> AttentionTiles:
     loads = {table.name for table in config.tables} - {"sinks"}
     converts = config.cache_dtype != config.dtype or 1 in (config.cache_step, config.query_step)
@@ -46,6 +57,8 @@ def problem_key(config: Config) -> str:
     words += [f"-group {c.group}", f"-block_size {c.page_size}" if c.page_size else "-dense"]
     optional = {
         f"-cache_type {c.cache_dtype}": c.cache_dtype != c.dtype,
+        f"-query_type {c.query_dtype}": c.query_dtype,
+        f"-out_type {c.out_dtype}": c.out_dtype,
         "-any_strides": 1 in (c.cache_step, c.query_step),
         "-packed": c.packed,
         "-causal": c.causal,

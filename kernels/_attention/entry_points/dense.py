@@ -32,6 +32,8 @@ def attention(
     mask_mod: ScoreFunction | None = None,
     return_lse: bool = False,
     decode: bool | None = None,
+    mask_summary: torch.Tensor | None = None,
+    batch_invariant: bool = False,
 ) -> Result:
     """Attention on [batch, heads, length, size] tensors with any strides, and its gradients.
 
@@ -44,11 +46,14 @@ def attention(
     if not enable_gqa and key.shape[1] not in (1, query.shape[1]):
         raise ValueError("'query' and 'key' have different numbers of heads, and enable_gqa is off")
     if attn_mask is not None:
-        attn_mask = _broadcast(attn_mask, (*query.shape[:3], key.shape[2]))
+        attn_mask = broadcast_mask(attn_mask, (*query.shape[:3], key.shape[2]))
     request = make_request(
         {"q": query, "k": key, "v": value, "out": training.output_like(query, value.shape[3])},
         {},
-        {**present(sinks=sinks, attn_mask=attn_mask), **training.dropout_tables(dropout_p, query)},
+        {
+            **present(sinks=sinks, attn_mask=attn_mask, mask_summary=mask_summary),
+            **training.dropout_tables(dropout_p, query),
+        },
         scale=scale,
         causal=flag("is_causal", is_causal),
         window=window,
@@ -58,10 +63,10 @@ def attention(
         max_seqlen_q=query.shape[2],
         return_lse=return_lse,
     )
-    return training.run(request, decode)
+    return training.run(request, decode, batch_invariant)
 
 
-def _broadcast(mask: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+def broadcast_mask(mask: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
     require_tensor("attn_mask", mask)
     pairs = zip(reversed(mask.shape), reversed(shape), strict=False)
     if mask.dim() > len(shape) or any(have != 1 and have != want for have, want in pairs):

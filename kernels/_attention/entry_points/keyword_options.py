@@ -9,7 +9,7 @@ import torch
 
 import memhammer as mh
 from memhammer.kernels._attention.checked_call import Call, checked_call, flag, integer, number
-from memhammer.kernels._attention.dispatch import choose_kernel
+from memhammer.kernels._attention.dispatch import choose_kernel, launch_masks
 from memhammer.kernels._attention.entry_points import torch_operators
 from memhammer.kernels._attention.scores import modifiers
 
@@ -33,16 +33,20 @@ class Request(NamedTuple):
     def checked(self) -> Call:
         return checked_call(*self)
 
-    def run(self, decode: bool | None) -> Result:
+    def run(self, decode: bool | None, batch_invariant: bool = False) -> Result:
         out, lse = self.tensors["out"], self.tensors.get("lse")
         if torch_operators.is_traced(self.tensors["q"]):
             read = [None if name in ("out", "lse") else t for name, t in self.tensors.items()]
             names, custom = " ".join(self.tensors), modifiers.spelled(self.custom)
             plain = tuple(self)[1:-1]  # PyTorch 2.6 cannot trace a slice of a named tuple
-            _attention(out, lse, read, names, *plain, custom, decode)
+            _attention(out, lse, read, names, *plain, custom, decode, batch_invariant)
         else:
-            choose_kernel.attend(self.checked(), decode)
+            choose_kernel.attend(self.checked(), decode, batch_invariant)
         return out if lse is None else (out, lse)
+
+    def summarized(self) -> torch.Tensor:
+        names, custom = " ".join(self.tensors), modifiers.spelled(self.custom)
+        return _summarize_mask([*self.tensors.values()], names, custom)
 
 
 def make_request(
@@ -88,12 +92,25 @@ def make_request(
 @mh.operator(
     "memhammer::attention(Tensor(a!) out, Tensor(b!)? lse, Tensor?[] read, str names, float scale, "
     "bool causal, int window, float softcap, bool alibi_sqrt, SymInt? max_seqlen_q, "
-    "SymInt? max_seqlen_k, str custom, bool? decode) -> ()",
+    "SymInt? max_seqlen_k, str custom, bool? decode, bool batch_invariant=False) -> ()",
     writes=["out", "lse"],
     environment=["MEMHAMMER_DECODE"],
 )
 def _attention(out: Any, lse: Any, read: Sequence[Any], names: str, *options: Any) -> None:
-    *plain, custom, decode = options
+    *plain, custom = options[:8]  # the dispatcher leaves out a last argument that has its default
     written = {"out": out, "lse": lse}
     tensors = {name: written.get(name, t) for name, t in zip(names.split(), read, strict=True)}
-    choose_kernel.attend(checked_call(tensors, *plain, custom=modifiers.parsed(custom)), decode)  # type: ignore[misc]
+    call = checked_call(tensors, *plain, custom=modifiers.parsed(custom))  # type: ignore[misc]
+    choose_kernel.attend(call, *options[8:])
+
+
+@mh.operator("memhammer::summarize_mask")
+def _summarize_mask(read: Sequence[torch.Tensor], names: str, custom: str) -> torch.Tensor:
+    tensors = dict(zip(names.split(), read, strict=True))
+    tensors["v"] = tensors["k"][..., :8]
+    summary = launch_masks.summary(
+        checked_call(tensors, 1.0, False, custom=modifiers.parsed(custom))
+    )
+    if summary is None:
+        raise ValueError("a 'mask_mod' that reads the score cannot be summarized")
+    return summary

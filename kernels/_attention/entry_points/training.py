@@ -48,12 +48,12 @@ def why_no_gradients(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> str:
     return f"the head size {size} is above {LARGEST_HEAD}" if size > LARGEST_HEAD else ""
 
 
-def run(request: Request, decode: bool | None) -> Result:
+def run(request: Request, decode: bool | None, batch_invariant: bool = False) -> Result:
     """Like `request.run`, and the result joins autograd's graph if a tensor asks for that."""
     tensors = request.tensors
     learned = [name for name, x in tensors.items() if getattr(x, "requires_grad", False)]
     if not (learned and torch.is_grad_enabled()):
-        return request.run(decode)
+        return request.run(decode, batch_invariant)
     obstacle = why_no_gradients(tensors["q"], tensors["k"], tensors["v"])
     refused = [name for name in learned if obstacle or name not in _DIFFERENTIATED]
     given = {
@@ -74,6 +74,7 @@ def run(request: Request, decode: bool | None) -> Result:
         request.softcap,
         modifiers.spelled(request.custom),
         decode,
+        batch_invariant,
     )
     for name in refused:
         zero = _zero_without_gradient(tensors[name], _refusal(name, obstacle))
@@ -105,7 +106,7 @@ def _new_result(like: torch.Tensor, size: int, names: str) -> torch.Tensor:
 
 
 def _gradients(incoming: Any, q: Any, k: Any, v: Any, sinks: Any, *rest: Any, result: Any) -> Any:
-    *options, _ = rest
+    *options, _, _ = rest
     names, lse = options[1], result[1]
     gradients = [_new_result(x, x.shape[-1], names) for x in (q, k, v)]
     make = lse.new_empty if sinks is None else lse.new_zeros
@@ -123,7 +124,8 @@ _ARGUMENTS = (
 
 
 @mh.operator(
-    f"memhammer::trainable_attention({_ARGUMENTS}, bool? decode) -> (Tensor, Tensor)",
+    f"memhammer::trainable_attention({_ARGUMENTS}, bool? decode, bool batch_invariant) "
+    "-> (Tensor, Tensor)",
     backward=_gradients,
 )
 def _attend(
@@ -139,12 +141,14 @@ def _attend(
     softcap: float,
     custom: str,
     decode: bool | None,
+    batch_invariant: bool,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     out, lse = _new_result(q, v.shape[-1], names), q.new_empty(q.shape[:-1], dtype=torch.float32)
     tensors = _call_tensors(names, (q, k, v, sinks), others, out, lse)
     queries, keys = (None, None) if "cu_seqlens_q" in names else (q.shape[2], k.shape[2])
     scores = modifiers.parsed(custom)
-    Request(tensors, scale, causal, window, softcap, False, queries, keys, scores).run(decode)
+    request = Request(tensors, scale, causal, window, softcap, False, queries, keys, scores)
+    request.run(decode, batch_invariant)
     return out, lse
 
 

@@ -1,114 +1,155 @@
-"""Attention for a few queries and many keys: each workgroup streams one segment of a sequence.
+"""Attention for short tiles of rows, at the speed of memory.
 
-`segments.py` says which segment, `attend_segment.py` attends to it, and a second kernel,
-`merge_segments.py`, joins the results of the sequences that have several.
+A workgroup takes one segment (`segments.py`). The rows are few, so its waves share out each step's
+keys. A *key split* is the wave, or set of waves, that takes one share. Each runs its own softmax,
+and they are joined at the end.
 """
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
+from operator import add
 from typing import Any
 
 from tvm.script import tirx as T
 
 from memhammer.kernels._attention.checked_call import Config
-from memhammer.kernels._attention.programs.attend_segment import Segment, segment_attention
 from memhammer.kernels._attention.programs.operands import Expr, Operands
-from memhammer.kernels._attention.programs.segments import (
-    Record,
-    declare_workspace,
-    locate_segment,
-)
-from memhammer.schedules.tiles.decode import RECORD, DecodeTiles
+from memhammer.kernels._attention.programs.segments import apply_scores, for_each_segment
+from memhammer.kernels._attention.programs.softmax import softmax_step, start_softmax
+from memhammer.kernels._attention.programs.workspace import Work
+from memhammer.schedules.tiles.decode import DecodeTiles
+from memhammer.schedules.tiles.prefill import padded
 
 
 def decode(config: Config, tiles: DecodeTiles) -> Any:
-    """Sequences with more than `max_queries` are left to another kernel. See also `Split`."""
-    GROUP, CHUNK, BLOCK = config.group, tiles.chunk, tiles.block
+    @T.inline
+    def run(segment, part):
+        by_matrix = T.meta_var(_attention(segment.args, tiles, matrix=True))
+        by_dots = T.meta_var(_attention(segment.args, tiles.for_dots(config.group), matrix=False))
+        if tiles.dot_keys == 0:
+            by_matrix(segment)
+        elif segment.queries == 1:
+            by_dots(segment.of_one_tile())
+        else:
+            by_matrix(segment)
 
     @T.prim_func(s_tir=True)
-    def decode_attention(max_queries: T.int32, workgroups: T.int32, max_segments: T.int32):
+    def decode_attention():
         T.func_attr({"early_launch": True})
-        args = T.meta_var(Operands(config))
-        space = T.meta_var(declare_workspace(args.heads, args.sequences, config.value_size))
-        by_matrix = T.meta_var(segment_attention(args, space.partials, tiles, matrix=True))
-        dot_tiles = T.meta_var(tiles.for_dots(GROUP))
-        by_dots = T.meta_var(segment_attention(args, space.partials, dot_tiles, matrix=False))
-        row_blocks = T.meta_var(T.ceildiv(space.queries * GROUP, BLOCK))
-
-        @T.inline
-        def run(bx, by, bz, seq, segment_count, first_workgroup, first_slot):
-            first_token = args.first_token(seq)
-            queries = args.queries(seq)
-            past = args.past(seq)
-            key_begin = args.key_begin(past)
-            key_end = args.key_end(past + queries - 1, args.length(seq))
-            chunks = T.max(T.ceildiv(key_end, CHUNK) - key_begin // CHUNK, 0)
-            segments = segment_count  # a copy that never changes, so its range is known
-            index = T.max(bz - first_workgroup, 0)
-            if bx == 0 and by == 0 and index == 0:
-                record = T.meta_var(Record(first_slot, segments, first_token, queries))
-                for i in range(RECORD):
-                    space.records[seq, i] = record.field(i)
-            # Workgroups past the last segment take further rows, if there are any.
-            part = T.min(index, segments - 1)
-            row_block = T.max((index - part) * row_blocks + by, 0)
-            first_row = row_block * BLOCK
-            if first_row < queries * GROUP and queries <= max_queries:
-                # The chunks before segment i, where the first segments take the remainder.
-                cut = T.meta_var(lambda i: i * (chunks // segments) + T.min(i, chunks % segments))
-                first_key = (key_begin // CHUNK + T.max(cut(part), 0)) * CHUNK
-                segment_end = T.min((key_begin // CHUNK + cut(part + 1)) * CHUNK, key_end)
-                segment = T.meta_var(
-                    Segment(
-                        args,
-                        seq=seq,
-                        first_kv_head=bx * tiles.heads,
-                        first_token=first_token,
-                        queries=queries,
-                        past=past,
-                        first_key=first_key,
-                        key_begin=key_begin,
-                        key_end=segment_end,
-                        is_first=part == 0,
-                        is_only=segments == 1,
-                        slot=first_slot + part,
-                    )
-                )
-                if tiles.dot_keys == 0:
-                    by_matrix(segment, first_row)
-                elif queries == 1:
-                    by_dots(segment, 0)
-                else:
-                    by_matrix(segment, first_row)
-
-        for bx in T.thread_binding(args.kv_heads // tiles.heads, thread="blockIdx.x"):
-            for by in T.thread_binding(row_blocks, thread="blockIdx.y"):
-                for bz in T.thread_binding(workgroups, thread="blockIdx.z"):
-                    locate_segment(
-                        workgroup=bz,
-                        sequences=args.sequences,
-                        work_of=functools.partial(_chunks, args, CHUNK, space.queries),
-                        passes_of=functools.partial(_passes, args, row_blocks * BLOCK, max_queries),
-                        slots=space.slots,
-                        min_share=tiles.min_chunks,
-                        max_segments=max_segments,
-                        then=functools.partial(run, bx, by, bz),
-                    )
+        work = T.meta_var(Work(Operands(config), tiles.block, tiles.chunk))
+        for_each_segment(work, kv_heads=tiles.heads, parts=1, attend=run)
 
     return decode_attention
 
 
-def _chunks(args: Operands, chunk: int, workspace_queries: Expr, seq: Expr) -> Expr:
-    """A sequence's work. It is 0 if the workspace cannot hold its queries, and else at least 1."""
-    queries, past = args.queries(seq), args.past(seq)
-    key_end = args.key_end(past + queries - 1, args.length(seq))
-    count = T.ceildiv(key_end, chunk) - args.key_begin(past) // chunk
-    fits = T.cast(queries <= workspace_queries, "int32")
-    return T.max(count * T.cast(queries > 0, "int32"), 1) * fits
+def _attention(args: Operands, tiles: DecodeTiles, matrix: bool) -> Any:
+    """The macro `attend(segment)`, by matrix instructions or else by dot products."""
+    config, dtype = args.config, args.dtype
+    HEADS, ROWS, KEYS = tiles.heads, tiles.rows, tiles.keys
+    WAVES, SPLITS, BLOCK = tiles.waves, tiles.key_splits, tiles.block
+    SIZE, COLUMNS = padded(config.size), padded(-(-config.value_size // tiles.slices))
+    STEP, VALUES = SPLITS * KEYS, COLUMNS * tiles.slices
+    RESULT = -(-VALUES // 64) * 64  # a finished row leaves no lane idle
+    operand, accumulator = ("wmma.matrix_a", "wmma.accumulator") if matrix else ("local", "local")
+    q_scope, Q_ROWS = ("shared", BLOCK) if tiles.shared_queries else (operand, ROWS)
+    kv_scope, KV_ROWS = ("shared", STEP) if tiles.shared_keys else (operand, KEYS)
+    # An fp8 cache stays as it is in shared memory, so that the chip can copy it there by itself.
+    stored = args.stored_dtype if tiles.shared_keys else dtype
 
+    def over_splits(combine: Any, term: Callable[[int], Expr]) -> Expr:
+        return functools.reduce(combine, map(term, range(SPLITS)))
 
-def _passes(args: Operands, rows: Expr, max_queries: Expr, seq: Expr) -> Expr:
-    """How many times over a sequence fills the `rows` that were launched for it."""
-    queries = T.max(args.queries(seq), 0)
-    return T.ceildiv(queries * args.config.group, rows) * T.cast(queries <= max_queries, "int32")
+    def factor(element: Expr) -> Expr:
+        return T.float32(T.cast(element, dtype))
+
+    @T.inline
+    def walk_keys(segment, wave, split_max, split_sum, split_acc):
+        Qt = T.alloc_buffer((HEADS, Q_ROWS, SIZE), dtype, scope=q_scope)
+        Kt = T.alloc_buffer((HEADS, KV_ROWS, SIZE), stored, scope=kv_scope)
+        Vt = T.alloc_buffer((HEADS, KV_ROWS, VALUES), stored, scope=kv_scope)
+        P = T.alloc_buffer((HEADS, ROWS, KEYS), dtype, scope=operand)
+        S = T.alloc_buffer((HEADS, ROWS, KEYS), "float32", scope=accumulator)
+        acc = T.alloc_buffer((HEADS, ROWS, COLUMNS), "float32", scope=accumulator)
+        row_max = T.alloc_buffer((HEADS, ROWS), "float32", scope="local")
+        row_sum = T.alloc_buffer((HEADS, ROWS), "float32", scope="local")
+        split = wave % SPLITS
+        wave_row = wave // SPLITS % tiles.bands * ROWS
+        first_column = wave // (SPLITS * tiles.bands) * COLUMNS
+        # A shared tile holds every wave's part, and a register tile only this wave's.
+        q_row = T.meta_var(wave_row if tiles.shared_queries else 0)
+        kv_row = T.meta_var(split * KEYS if tiles.shared_keys else 0)
+
+        with T.sblock("load_q"):
+            T.sblock_attr({"auto_copy": 1})
+            for h, i, d in T.grid(HEADS, Q_ROWS, SIZE):
+                Qt[h, i, d] = segment.query(h, i + (0 if tiles.shared_queries else wave_row), d)
+        start_softmax(args, row_max=row_max, row_sum=row_sum, acc=acc)
+
+        for n in T.serial(segment.steps(STEP), annotations={"num_stages": tiles.stages}):
+            first_key = segment.first_key(n, STEP)
+            wave_key = first_key + split * KEYS
+            tile_key = T.meta_var(first_key if tiles.shared_keys else wave_key)
+            with T.sblock("load_kv"):
+                T.sblock_attr({"auto_copy": 1})
+                for j, h, d in T.grid(KV_ROWS, HEADS, SIZE):
+                    Kt[h, j, d] = segment.key(h, tile_key + j, d, stored)
+                for j, h, d in T.grid(KV_ROWS, HEADS, VALUES):
+                    Vt[h, j, d] = segment.value(h, tile_key + j, d, stored)
+
+            for h, i, j in T.grid(HEADS, ROWS, KEYS):
+                S[h, i, j] = T.float32(0)
+            for h, i, j, d in T.grid(HEADS, ROWS, KEYS, SIZE):
+                S[h, i, j] += factor(Qt[h, q_row + i, d]) * factor(Kt[h, kv_row + j, d])
+            apply_scores(segment, S, segment.needs_mask(n, STEP), wave_row, wave_key)
+            softmax_step(args, S, P, row_max, row_sum, acc)
+            for h, i, d, j in T.grid(HEADS, ROWS, COLUMNS, KEYS):
+                acc[h, i, d] += factor(P[h, i, j]) * factor(Vt[h, kv_row + j, first_column + d])
+
+        for h, i in T.grid(HEADS, ROWS):
+            if first_column == 0:
+                split_max[split, h, wave_row + i] = row_max[h, i]
+                split_sum[split, h, wave_row + i] = row_sum[h, i]
+        for h, i, d in T.grid(HEADS, ROWS, COLUMNS):
+            split_acc[split, h, wave_row + i, first_column + d] = acc[h, i, d]
+
+    @T.inline
+    def join_splits(segment, h, r, split_max, split_sum, split_acc):
+        result = T.alloc_buffer((RESULT,), "float32", scope="local")
+        partials = T.meta_var(segment.work.partials)
+        row_max = over_splits(T.max, lambda s: split_max[s, h, r])
+        rescale = T.meta_var(lambda s: args.rescale(split_max[s, h, r], row_max))
+        row_sum = over_splits(add, lambda s: split_sum[s, h, r] * rescale(s))
+        acc = T.meta_var(lambda d: over_splits(add, lambda s: split_acc[s, h, r, d] * rescale(s)))
+        head = T.meta_var(segment.head(h, r))
+        normalizer = args.normalizer(row_max, row_sum, head, with_sink=segment.is_first)
+        max_logit, exp_sum = args.sum_exp(row_max, row_sum, head, with_sink=segment.is_first)
+        for d in range(RESULT):
+            result[d] = acc(d % VALUES) * normalizer
+        if segment.is_only:
+            for d in range(config.value_size):
+                args.O[segment.index(h, r, d)] = args.output(result[d])
+            if config.lse:
+                args.LSE[segment.index(h, r)] = max_logit + T.log(exp_sum)
+        else:
+            for d in range(config.value_size):
+                partials[segment.partial_index(h, r, d)] = result[d]
+            partials[segment.partial_index(h, r, config.value_size)] = max_logit
+            partials[segment.partial_index(h, r, config.value_size + 1)] = exp_sum
+
+    @T.inline
+    def attend(segment):
+        split_max = T.alloc_buffer((SPLITS, HEADS, BLOCK), "float32", scope="shared")
+        split_sum = T.alloc_buffer((SPLITS, HEADS, BLOCK), "float32", scope="shared")
+        split_acc = T.alloc_buffer((SPLITS, HEADS, BLOCK, VALUES), "float32", scope="shared")
+        for wave in T.thread_binding(WAVES, thread="threadIdx.y"):
+            walk_keys(segment, wave, split_max, split_sum, split_acc)
+        # The rows that are not padding are dealt out to the waves.
+        for wave in T.thread_binding(WAVES, thread="threadIdx.y"):
+            rows = T.meta_var(T.min(segment.rows, BLOCK) * HEADS)
+            for n in range(T.ceildiv(rows - wave, WAVES)):
+                r, h = (n * WAVES + wave) // HEADS, (n * WAVES + wave) % HEADS
+                join_splits(segment, h, r, split_max, split_sum, split_acc)
+
+    return attend

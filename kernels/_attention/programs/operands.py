@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import math
-import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from tvm import tirx
@@ -13,8 +11,9 @@ from tvm.script import tirx as T
 
 from memhammer.kernels._attention.checked_call import FP8_TYPES, Config, stride_limits
 from memhammer.kernels._attention.programs import dropout
+from memhammer.kernels._attention.programs.lengths import Lengths, clamp
+from memhammer.kernels._attention.programs.terms import Terms
 from memhammer.kernels._attention.scores import modifiers
-from memhammer.kernels._attention.scores.tracing import FUNCTIONS, Term
 
 LOG2_E = math.log2(math.e)
 Expr = Any
@@ -24,34 +23,28 @@ _FLOAT16_GAIN, _LAG = 7, 7
 _COARSE = 2.0**25  # from here on, neighbours in float32 are more than 2 apart
 _EXPONENT_BITS = 0x7F800000
 
-_OPERATIONS: dict[str, Callable[..., Expr]] = {
-    **{op: getattr(operator, op) for op in ("add", "sub", "mul", "lt", "le", "gt", "ge")},
-    **{op: getattr(T, op) for op in (*FUNCTIONS, "min", "max", "pow", "floordiv")},
-    **{"truediv": tirx.Div, "mod": T.floormod, "eq": tirx.EQ, "ne": tirx.NE},
-    **{"and": T.bitwise_and, "or": T.bitwise_or, "xor": T.bitwise_xor, "where": T.if_then_else},
-}
-_LOGIC: dict[str, Callable[..., Expr]] = {
-    "and": tirx.And,
-    "or": tirx.Or,
-    "xor": lambda a, b: tirx.NE(T.cast(a, "int32"), T.cast(b, "int32")),
-}
+_LARGEST_FP8 = {"float8_e4m3fn": 448.0, "float8_e4m3fnuz": 240.0, "float8_e5m2": 57344.0}
 
 
-def _clamp(index: Expr, last: Expr) -> Expr:
-    return T.max(T.min(index, last), 0)
+def alignment(dtype: str, step: int) -> int:
+    """In bytes, of a tensor whose strides are multiples of `step`."""
+    return step if dtype in FP8_TYPES else min(2 * step, 16)
 
 
-class Operands:
-    """Made at the row_max of a program, this declares the parameters for `Call.arguments`.
+def narrowed(result: Expr, dtype: str) -> Expr:
+    """A float32 in the output's type. fp8 saturates."""
+    if largest := _LARGEST_FP8.get(dtype):
+        result = T.Select(T.fabs(result) > largest, T.copysign(T.float32(largest), result), result)
+    return T.cast(result, dtype)
 
-    A `token` counts from its sequence's first query, and a `key` from its first key.
-    `first_token`, `queries`, `length` and `past` read memory, so keep what they return in scalars.
-    """
+
+class Operands(Lengths, Terms):
+    """Made at the top of a program, this declares the parameters for `Call.arguments`."""
 
     def __init__(self, config: Config) -> None:
+        super().__init__()
         self.config = c = config
-        self._inputs: dict[str, Expr] = {}
-        self._tables: dict[str, Any] = {}
+        self.is_ragged = bool(c.page_size)
         self._assumptions: list[Expr] = []
         self.sequences, self.heads, self.kv_heads = map(self._size, ("seqs", "heads", "kv_heads"))
         if c.page_size:
@@ -62,13 +55,13 @@ class Operands:
             self.tokens = self.sequences * self._queries
             rows = (self.sequences, self.heads, self._queries)  # type: ignore[assignment]
             slots = (self.sequences, self.kv_heads, self._keys)
-        self.Q = self._tensor("q", c.dtype, (*rows, c.size), c.query_step)
+        self.Q = self._tensor("q", c.query_dtype or c.dtype, (*rows, c.size), c.query_step)
         self.K = self._tensor("k", c.cache_dtype, (*slots, c.size), c.cache_step)
         self.V = self._tensor("v", c.cache_dtype, (*slots, c.value_size), c.cache_step)
         for cache in (self.K, self.V) if c.cache_step > 1 else ():
             for axis, limit in stride_limits(bool(c.page_size)).items():
                 self._assumptions += [cache.ty.strides[axis] >= 0, cache.ty.strides[axis] < limit]
-        self.O = self._tensor("out", c.dtype, (*rows, c.value_size), c.query_step)
+        self.O = self._tensor("out", self.out_dtype, (*rows, c.value_size), c.query_step)
         if c.page_size:
             self._starts = self._indices("cu_seqlens_q", self._size("starts"))
             self._lengths = self._indices("seqused_k", self.sequences)
@@ -77,12 +70,10 @@ class Operands:
         elif c.page_size:
             self._width = self._size("width")
             self._table = self._indices("block_table", self._size("table_rows"), self._width)
+            self._keys = self._width * c.page_size * T.min(self._pages, 1)
         if c.lse:
             self.LSE = T.arg("lse", T.Buffer(rows, "float32", align=4))
-        for name, dtype, rank in (*c.tables, *c.custom.tables):
-            shape = [self._size(f"{name}_size{axis}") for axis in range(rank)]
-            kind = T.Buffer(shape, dtype, strides=self._strides(name, rank), align=1)
-            self._tables[name] = T.arg(name, kind)
+        self._declare_tables((*c.tables, *c.custom.tables))
         for name, dtype in (("scale", "float32"), ("softcap", "float32"), ("window", "int32")):
             self._inputs[name] = T.arg(name, tirx.Var(name, dtype))
         for condition in self._assumptions:
@@ -91,19 +82,12 @@ class Operands:
         self.lowest_score = T.min_value("float32") / (T.max(self._unit, 1) if c.plain else 1)
         self._gain = _FLOAT16_GAIN if c.dtype == "float16" else 0
 
-    def _size(self, name: str) -> Expr:
-        return self._inputs.setdefault(name, tirx.Var(name, "int32"))
-
-    def _strides(self, name: str, count: int) -> list[Expr]:
-        return [tirx.Var(f"{name}_stride{axis}", "int64") for axis in range(count)]
-
     def _tensor(self, name: str, dtype: str, shape: Sequence[Expr], step: int) -> Any:
         strides = self._strides(name, len(shape))
         if step > 1:
             strides[-1] = 1
             self._assumptions += [stride % step == 0 for stride in strides[:-1]]
-        align = step if dtype in FP8_TYPES else 2 * step
-        return T.arg(name, T.Buffer(shape, dtype, strides=strides, align=align))
+        return T.arg(name, T.Buffer(shape, dtype, strides=strides, align=alignment(dtype, step)))
 
     def _indices(self, name: str, *shape: Expr) -> Any:
         strides = [*self._strides(name, len(shape) - 1), 1]
@@ -111,45 +95,32 @@ class Operands:
 
     # Where things are. Whatever the lengths and the table hold, every access stays in its tensor.
 
-    def first_token(self, seq: Expr) -> Expr:
-        """The queries of all earlier sequences; `seq` may be one past the last."""
-        if self.config.page_size:
-            return _clamp(self._starts[seq], self.tokens)
-        return seq * self._queries
-
-    def queries(self, seq: Expr) -> Expr:
-        if not self.config.page_size:
-            return self._queries
-        return self.first_token(seq + 1) - self.first_token(seq)
-
     def first_slot(self, seq: Expr) -> Expr:
         """Where the keys of a packed sequence start."""
-        return _clamp(self._key_starts[seq], self._pages)
+        return clamp(self._key_starts[seq], self._pages)
 
     def length(self, seq: Expr) -> Expr:
-        """The keys that can be read."""
-        if not self.config.page_size:
-            return self._keys
         if self.config.packed:
-            return _clamp(self._lengths[seq], self._pages - self.first_slot(seq))
-        capacity = self._width * self.config.page_size * T.min(self._pages, 1)
-        return _clamp(self._lengths[seq], capacity)
-
-    def past(self, seq: Expr) -> Expr:
-        """The position of the first query. It is negative if there are more queries than keys."""
-        if not self.config.page_size:
-            return T.int32(0)
-        return T.max(self._lengths[seq], 0) - self.queries(seq)
+            return clamp(self._lengths[seq], self._pages - self.first_slot(seq))
+        return super().length(seq)
 
     def key_begin(self, first: Expr) -> Expr:
-        """The first key that a query at position `first` or later sees."""
         return T.max(first - self._inputs["window"] + 1, 0) if self.config.windowed else T.int32(0)
 
     def key_end(self, last: Expr, length: Expr) -> Expr:
-        """One past the last key that a query at position `last` or earlier sees."""
         if self.config.causal:
             return T.min(last + 1, length)
         return T.min(last + self._inputs["window"], length) if self.config.windowed else length
+
+    def keys_seen(
+        self, first_token: Expr, past: Expr, length: Expr, first: Expr, last: Expr
+    ) -> tuple[Expr, Expr]:
+        """From the first key that token `first` sees, to one past the last that `last` does."""
+        if not self.config.spanned:
+            return self.key_begin(past + first), self.key_end(past + last, length)
+        begin = self._read("key_spans", [first_token + first, 0], "int32")
+        end = self._read("key_spans", [first_token + last, 1], "int32")
+        return T.max(begin, 0), T.min(end, length)
 
     def index(
         self, seq: Expr, first_token: Expr, token: Expr, head: Expr, *d: Expr
@@ -159,17 +130,17 @@ class Operands:
 
     def _cached(self, cache: Any, seq: Expr, key: Expr, kv_head: Expr, d: Expr) -> Expr:
         if not (size := self.config.page_size):
-            return T.cast(cache[seq, kv_head, key, d], self.config.dtype)
+            return cache[seq, kv_head, key, d]
         if self.config.packed:
             return cache[self.first_slot(seq) + key, 0, kv_head, d]
         # Unsigned, one minimum also catches the -1 of an unused entry.
         entry, last = self._table[seq, key // size], self._pages - 1
         page = T.cast(T.min(T.cast(entry, "uint32"), T.cast(last, "uint32")), "int64")
-        return T.cast(cache[page, key % size, kv_head, d], self.config.dtype)
+        return cache[page, key % size, kv_head, d]
 
-    def key(self, seq: Expr, key: Expr, kv_head: Expr, d: Expr) -> Expr:
+    def key(self, seq: Expr, key: Expr, kv_head: Expr, d: Expr, dtype: str = "") -> Expr:
         """An element of K in the products' type. Read it from `key_begin` to `key_end` only."""
-        element = self._cached(self.K, seq, key, kv_head, d)
+        element = T.cast(self._cached(self.K, seq, key, kv_head, d), dtype or self.dtype)
         if not self._hides_values:
             return element
         for offset in range(0, self.config.value_size, self.config.size):
@@ -177,15 +148,27 @@ class Operands:
             element = T.if_then_else(self._is_finite(value), element, T.cast(math.nan, self.dtype))
         return element
 
-    def value(self, seq: Expr, key: Expr, kv_head: Expr, d: Expr) -> Expr:
-        element = self._cached(self.V, seq, key, kv_head, d)
+    def value(self, seq: Expr, key: Expr, kv_head: Expr, d: Expr, dtype: str = "") -> Expr:
+        element = T.cast(self._cached(self.V, seq, key, kv_head, d), dtype or self.dtype)
         if not self._hides_values:
             return element
         return T.if_then_else(self._is_finite(element), element, T.cast(0, self.dtype))
 
+    def output(self, result: Expr) -> Expr:
+        return narrowed(result, self.out_dtype)
+
     @property
     def dtype(self) -> str:
         return self.config.dtype
+
+    @property
+    def out_dtype(self) -> str:
+        return self.config.out_dtype or self.dtype
+
+    @property
+    def stored_dtype(self) -> str:
+        """The narrowest that `key` and `value` can give."""
+        return self.dtype if self._hides_values else self.config.cache_dtype
 
     @property
     def _hides_values(self) -> bool:
@@ -210,16 +193,27 @@ class Operands:
         key: Expr,
         past: Expr,
         key_end: Expr,
+        first_token: Expr = 0,
+        masked: bool = True,
     ) -> Expr:
-        """The score for q . k, with every option applied; -inf if hidden or from `key_end` on."""
+        """The score for q . k, with every option applied; -inf if hidden or from `key_end` on.
+
+        Without `masked`, the spans, `attn_mask` and `mask_mod` are known to change nothing.
+        """
         c = self.config
         where = {"sequence": seq, "head": head, "query": past + token, "key": key}
         inputs = {**self._inputs, **where, "past": past, "end": key_end, "score": product}
+        inputs["token"] = first_token + token
+        mask = c.mask
+        if not masked:
+            inputs["attn_mask"] = T.float32(0)
+            mask = modifiers.builtin_mask(c.causal > c.spanned, c.windowed > c.spanned, None)
         if not c.plain:
-            inputs["score"] = product * (self._inputs["scale"] * self._scalar("k_descale"))
+            descale = self._scalar("q_descale") * self._scalar("k_descale")
+            inputs["score"] = product * (self._inputs["scale"] * descale)
             inputs["score"] = self._evaluate(c.score, inputs)
-        seen = self._evaluate(c.mask, inputs)
-        if c.custom.mask:
+        seen = self._evaluate(mask, inputs)
+        if c.custom.mask and masked:
             seen = tirx.And(seen, self._evaluate(c.custom.mask, inputs))
         score = self._evaluate(c.custom.score or modifiers.SCORE.term, inputs)
         return T.if_then_else(seen, score, T.float32("-inf"))
@@ -263,7 +257,7 @@ class Operands:
         if "sinks" in self._tables:
             sink_weight = T.exp(self._sink(head, with_sink) - self._logit(row_max))
             denominator = row_sum + sink_weight * 2.0**self._gain
-        gain = self._scalar("v_descale") * self.dropout_gain
+        gain = self._scalar("v_descale") * self.dropout_gain / self._scalar("output_scale")
         return T.if_then_else(row_sum > 0, gain / denominator, T.float32(0))
 
     @property
@@ -294,39 +288,5 @@ class Operands:
         larger = T.max(T.max(logit, sink), T.min_value("float32"))
         return larger, row_sum * T.exp(logit - larger) + T.exp(sink - larger)
 
-    def log_sum_exp(self, row_max: Expr, row_sum: Expr, head: Expr) -> Expr:
-        max_logit, exp_sum = self.sum_exp(row_max, row_sum, head)
-        return max_logit + T.log(exp_sum)
-
     def _sink(self, head: Expr, with_sink: Expr) -> Expr:
         return T.if_then_else(with_sink, self._read("sinks", [head], "float32"), T.float32("-inf"))
-
-    def _scalar(self, name: str) -> Expr:
-        if name not in self._tables:
-            return T.float32(1)
-        return self._read(name, [T.int32(0)] * len(self._tables[name].ty.shape), "float32")
-
-    def _read(self, name: str, indices: Sequence[Expr], dtype: str) -> Expr:
-        table = self._tables[name]
-        inside = (_clamp(i, n - 1) for i, n in zip(indices, table.ty.shape, strict=True))
-        return T.cast(table[(*inside,)], dtype)
-
-    def _evaluate(self, term: Term, inputs: Mapping[str, Expr]) -> Expr:
-        @functools.cache
-        def value(term: Term) -> Expr:
-            args = [value(arg) for arg in term.args]
-            match term.op:
-                case "input":
-                    return inputs[term.text]
-                case "const":
-                    number = float(term.text) if term.dtype == "float32" else int(term.text)
-                    return tirx.const(number, term.dtype)
-                case "cast":
-                    return T.cast(args[0], term.dtype)
-                case "read":
-                    return self._read(term.text, args, term.dtype)
-                case op if op in _LOGIC and term.dtype == "bool":
-                    return _LOGIC[op](*args)
-            return _OPERATIONS[term.op](*args)
-
-        return value(term)

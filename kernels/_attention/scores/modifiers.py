@@ -30,6 +30,7 @@ _PAST = named("past")  # the position of the sequence's first query
 _SOFTCAP, _WINDOW = named("softcap", "float32"), named("window")
 # Up to this cap, tanh by way of a sigmoid is off by less than 1e-4, at half the instructions.
 LARGEST_QUICK_SOFTCAP = 256.0
+BLOCK = 32  # queries and keys in a block of a mask's summary
 
 
 class Custom(NamedTuple):
@@ -150,4 +151,18 @@ def builtin_mask(causal: bool, windowed: bool, mask: Table | None) -> Term:
         seen &= QUERY - _WINDOW < KEY
     if mask and mask.dtype == "bool":
         seen &= mask.read(SEQUENCE, HEAD, QUERY, KEY)
+    if mask and mask.name == "mask_bits":
+        word = mask.read(SEQUENCE, HEAD, QUERY // BLOCK, KEY // BLOCK, 1 + QUERY % BLOCK)
+        seen &= Value(Term("bit", "bool", (word.term, (KEY % BLOCK).term)))
     return seen.term
+
+
+def span_mask(spans: Table) -> Term:
+    token = named("token")  # in the batch
+    return ((spans.read(token, 0) <= KEY) & (spans.read(token, 1).minimum(named("end")) > KEY)).term
+
+
+def inputs_of(term: Term | None) -> set[str]:
+    if term is None:
+        return set()
+    return {term.text} if term.op == "input" else set().union(*map(inputs_of, term.args))

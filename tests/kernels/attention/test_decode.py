@@ -11,7 +11,6 @@ import torch
 import memhammer as mh
 from memhammer import kernels
 from memhammer.arch import AMD_FAMILIES
-from memhammer.schedules.tiles import decode as schedule
 from tests.kernels.batches import Batch, random_batch
 from tests.support import ARCHS, emulator
 
@@ -108,15 +107,6 @@ def test_more_sequences_than_one_scan_holds():
     run(replace(SMALL, lengths=lengths).build())
 
 
-@pytest.mark.parametrize("arch", ARCHS)
-@pytest.mark.parametrize("whole_rows", [False, True])
-def test_both_ways_to_merge(arch, whole_rows, monkeypatch):
-    monkeypatch.setattr(schedule, "merges_whole_rows", lambda *_: whole_rows)
-    batch = Batch(((2, 4500), (1, 5)), heads=3, kv_heads=1, size=24)
-    _, merge = run(batch.build(), arch)
-    assert merge.grid == (1 if whole_rows else 3, 2, 2)
-
-
 def test_stale_host_figures_change_no_result():
     assert names(SMALL, max_seqlen_k=1) == [SPLIT]
     assert names(replace(SMALL, lengths=((19, 400), (1, 400))), max_seqlen_q=1) == [SPLIT, MERGE]
@@ -126,28 +116,11 @@ def test_one_segment_needs_no_merge():
     assert names(replace(SMALL, lengths=((1, 100), (2, 30)))) == [SPLIT]
 
 
-def test_a_skewed_batch_is_cut_by_its_true_lengths():
-    built = replace(SMALL, lengths=((1, 20), (1, 2048), (1, 120), (1, 512))).build()
-    with pytest.MonkeyPatch.context() as patch:
-        made, empty = [], torch.empty
-        patch.setattr(torch, "empty", lambda *a, **k: made.append(empty(*a, **k)) or made[-1])
-        run(built)
-    (records,) = (tensor for tensor in made if tensor.dtype == torch.int32)
-    assert records[:, 1].tolist() == [1, 16, 1, 4]
-
-
 @pytest.mark.parametrize("arch", ["gfx1151", "sm_90a"])
 def test_sequences_that_are_all_cut_alike(arch):
     run(replace(SMALL, lengths=((1, 400), (4, 440), (2, 390))).build(), arch)
     run(replace(SMALL, lengths=((1, 9), (0, 0), (2, 130), (1, 1)) * 17).build(), arch)
     run(replace(SMALL, lengths=((19, 40), (1, 40), (1, 40))).build(), arch, max_seqlen_q=1)
-
-
-def test_the_workspace_does_not_grow_and_long_sequences_fill_the_chip():
-    tiles = schedule.decode_tiles("sm_90a", 128, 4, True)
-    short, long = (schedule.split(tiles, 132, 8, 1, keys) for keys in (1024, 1 << 20))
-    assert short.slots == long.slots
-    assert long.workgroups * 8 >= 132
 
 
 def test_decodes_beside_a_prefill_get_the_decode_kernel():

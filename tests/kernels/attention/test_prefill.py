@@ -104,7 +104,7 @@ def test_empty_batches_and_caches():
 def test_one_program_serves_every_batch_and_option_value():
     first = Batch(window=5, softcap=30.0)
     second = replace(first, lengths=((2, 9),) * 3, heads=2, kv_heads=1, window=7, softcap=9.0)
-    launches = [run(b.build().arguments).launches[0] for b in (first, replace(second, scale=1.0))]
+    launches = [run(b.build().arguments).launches[-1] for b in (first, replace(second, scale=1.0))]
     assert launches[0].binary is launches[1].binary
 
 
@@ -155,7 +155,7 @@ def misaligned(tensor):
         ("causal", lambda _: torch.ones(2, dtype=torch.int32)),
         ("sinks", lambda _: torch.zeros(3)),
         ("alibi_slopes", lambda _: torch.zeros(4, dtype=torch.int32)),
-        ("output_scale", lambda _: torch.ones(1)),
+        ("output_scale", lambda _: torch.ones(1).int()),
         ("mm_prefix_range", lambda _: torch.zeros(2, 1, 2)),
         ("kv_quant_mode", lambda _: 2),
     ],
@@ -170,7 +170,7 @@ def test_a_bad_argument_is_named_and_nothing_is_written(name, spoil):
 @pytest.mark.parametrize(
     "options",
     [
-        {"chunk_lookback": 0, "window_size": (15, 0)},
+        {"chunk_lookback": 16, "window_size": (15, 0)},
         {"rswa_window": 4, "rswa_prefix_lens": torch.zeros(2)},
         {"k_descale": None, "kv_quant_mode": 1},
     ],
