@@ -46,10 +46,14 @@ class Config:
     packed: bool = False  # pages of one key, which follow each other from `cu_seqlens_k` on
     query_dtype: str = ""
     out_dtype: str = ""
-    latent: bool = False  # v is the first columns of k
     spanned: bool = False  # a table of each query's first and last key replaces causal and window
     plain_but_for_mask: bool = False  # a custom mask is all that keeps it from being plain
     summarized: bool = False  # each tile has a list of the chunks of keys that its mask leaves
+
+    @property
+    def is_latent(self) -> bool:
+        """So large a head is taken only where v is the first columns of k."""
+        return self.size > LARGEST_VALUE
 
     def __hash__(self) -> int:
         return hash((self.dtype, self.size, self.group, self.page_size, self.plain, self.windowed))
@@ -242,8 +246,9 @@ def _configure(
         score != modifiers.SCORE.term or custom.score or {"q_descale", "k_descale"} & {*tables}
     )
     plain = not changed and 1e-12 < scale < 1e3
-    latent = shares_memory and k.strides == v.strides and v.shape[-1] < k.shape[-1]
-    if k.shape[-1] > LARGEST_VALUE and not latent:
+    strides = zip(k.shape, k.strides, v.strides, strict=True)
+    is_inside = shares_memory and all(size == 1 or a == b for size, a, b in strides)
+    if k.shape[-1] > LARGEST_VALUE and not is_inside:
         raise ValueError(
             f"with a head size above {LARGEST_VALUE}, 'v' must be a view of the first columns of "
             "'k', such as k[..., :512]"
@@ -272,7 +277,6 @@ def _configure(
         packed,
         query_dtype="" if q.dtype == dtype else q.dtype,
         out_dtype="" if out.dtype == dtype else out.dtype,
-        latent=latent,
         spanned=spanned,
         plain_but_for_mask=plain and bool(custom.mask),
     )

@@ -20,7 +20,7 @@ class Batch:
     block: int = 16
     dtype: torch.dtype = torch.float16
     fp8: torch.dtype | None = None
-    layout: str = "nhd"  # or "hnd", "packed", "any"
+    layout: str = "nhd"  # or "hnd", "packed", "any", "latent" (v is the first columns of k)
     scale: float = 0.125
     causal: bool = True
     window: int = 0
@@ -51,7 +51,7 @@ class Batch:
             "qq_bias": normal(12, 12) if self.qq_bias else None,
             "sinks": normal(self.heads) if self.sinks else None,
         }
-        descales = (0.25, 0.125) if self.fp8 else (1, 1)
+        descales = (0.25, 0.25 if self.layout == "latent" else 0.125) if self.fp8 else (1, 1)
         results = []
         for s, (_, keys) in enumerate(self.lengths):
             table[s, : counts[s]] = pages[s]
@@ -59,6 +59,8 @@ class Batch:
                 (normal(keys, self.kv_heads, n) / by).to(caches[0].dtype)
                 for n, by in zip(sizes, descales, strict=True)
             ]
+            if self.layout == "latent":
+                stored[1] = stored[0][..., : sizes[1]]
             k, v = (x.double() * by for x, by in zip(stored, descales, strict=True))
             *result, seen = self._attend(q[starts[s] : starts[s + 1]].double(), k, v, **given)
             results.append(result)
@@ -100,6 +102,9 @@ class Batch:
             return self._strided(pages, self.block, self.kv_heads, sum(sizes), **kind).split(
                 sizes, 3
             )
+        if self.layout == "latent":
+            k = self._strided(pages, self.block, self.kv_heads, sizes[0], **kind)
+            return k, k[..., : sizes[1]]
         if self.layout == "hnd":
             shape = (pages, self.kv_heads, self.block)
             return [self._strided(*shape, n, **kind).transpose(1, 2) for n in sizes]

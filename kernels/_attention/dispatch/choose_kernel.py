@@ -9,16 +9,17 @@ import contextlib
 import os
 
 import memhammer as mh
-from memhammer.kernels._attention.checked_call import Call, Config, flag
+from memhammer.kernels._attention.checked_call import LARGEST_VALUE, Call, Config, flag
 from memhammer.kernels._attention.dispatch import (
     launch_decode,
+    launch_latent,
     launch_masks,
     launch_prefill,
     launch_segments,
     release_0_1,
 )
 from memhammer.kernels._attention.dispatch.launch_segments import Assignment, Kernel
-from memhammer.schedules.tiles import segments
+from memhammer.schedules.tiles import latent, segments
 from memhammer.schedules.tiles.decode import MOST_QUERIES
 
 _VARIABLE = "MEMHAMMER_DECODE"
@@ -35,6 +36,8 @@ def attend(call: Call, decode: bool | None = None, batch_invariant: bool = False
         raise ValueError(f"decode attention does not apply: {reason}")
     wanted = _setting() if decode is None else decode
     if _is_for_training(call):
+        if call.config.is_latent:
+            raise ValueError(f"dropout and packed sequences need a head size up to {LARGEST_VALUE}")
         wanted = False
     batch_invariant = flag("batch_invariant", batch_invariant)
     if not (call.sequences and call.tokens):
@@ -78,10 +81,7 @@ def _is_for_training(call: Call) -> bool:
 def _assignments(call: Call, decode: bool | None, batch_invariant: bool) -> list[Assignment]:
     """The decode kernel takes the sequences that fit its tile, and the prefill kernel the rest."""
     group, is_ragged = call.config.group, bool(call.config.page_size)
-    tiles = launch_decode.default_tiles(
-        call.arch, call.config, launch_decode.has_even_kv_heads(call)
-    )
-    limit = {None: tiles.block, False: 0, True: MOST_QUERIES * group}[decode]
+    limit = {None: _decode_rows(call), False: 0, True: MOST_QUERIES * group}[decode]
     most = call.max_queries * group
     # A wrong guess at the fewest rows only costs time, but which kernel runs shows in the bits.
     fewest = (call.tokens - (call.sequences - 1) * call.max_queries) * group if is_ragged else most
@@ -92,29 +92,40 @@ def _assignments(call: Call, decode: bool | None, batch_invariant: bool) -> list
         return Assignment(kernel, rows, segments.invariant_cuts(is_decode) * batch_invariant)
 
     if most <= limit:
-        return [assigned(launch_decode.kernel(call), _ANY_ROWS, is_decode=True)]
-    prefill = _prefill_kernel(call, batch_invariant)
+        return [assigned(_decode_kernel(call), _ANY_ROWS, is_decode=True)]
+    prefill = _prefill_kernel(call, short=False if batch_invariant else None)
     if limit < group or fewest > limit:
         return [assigned(prefill, _ANY_ROWS, is_decode=False)]
     return [
         assigned(prefill, _ANY_ROWS[limit:], is_decode=False),
-        assigned(launch_decode.kernel(call), _ANY_ROWS[:limit], is_decode=True),
+        assigned(_decode_kernel(call), _ANY_ROWS[:limit], is_decode=True),
     ]
 
 
-def _prefill_kernel(call: Call, batch_invariant: bool) -> Kernel:
-    return launch_prefill.kernel(
-        call, short=not batch_invariant and launch_prefill.wants_short(call)
-    )
+def _decode_rows(call: Call) -> int:
+    """In the decode kernel's default tile."""
+    if call.config.is_latent:
+        return latent.latent_tiles(call.arch, few_rows=True).block
+    even = launch_decode.has_even_kv_heads(call)
+    return launch_decode.default_tiles(call.arch, call.config, even).block
+
+
+def _decode_kernel(call: Call) -> Kernel:
+    if call.config.is_latent:
+        return launch_latent.kernel(call, few_rows=True)
+    return launch_decode.kernel(call)
+
+
+def _prefill_kernel(call: Call, short: bool | None) -> Kernel:
+    if call.config.is_latent:
+        return launch_latent.kernel(call, few_rows=False)
+    return launch_prefill.kernel(call, launch_prefill.wants_short(call) if short is None else short)
 
 
 def _build_other_kernels(call: Call) -> None:
     """A server's first call builds all that later batches can need, so that none of them stalls."""
     if call.config.page_size and not _is_for_training(call):
-        kernels = [
-            launch_decode.kernel(call),
-            *(launch_prefill.kernel(call, s) for s in (False, True)),
-        ]
+        kernels = _decode_kernel(call), _prefill_kernel(call, False), _prefill_kernel(call, True)
         for program in (*(kernel.program for kernel in kernels), launch_segments.merger(call)):
             with contextlib.suppress(mh.CompileError):  # a bundle may hold only what is used
                 _ = program.binary

@@ -31,6 +31,8 @@ class _Held(NamedTuple):
 
 def attend(call: Call, decode: bool | None) -> bool:
     """False, with nothing launched, unless the loaded bundles hold all that this call needs."""
+    if call.config.is_latent:
+        return False
     even = launch_decode.has_even_kv_heads(call)
     held = _held(call.arch, call.config, even, launch_prefill.program.generation)
     if not any(held):
@@ -53,7 +55,7 @@ def attend(call: Call, decode: bool | None) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _held(arch: str, config: Config, even_kv_heads: bool, generation: Hashable) -> _Held:
-    c = replace(config, latent=False, plain_but_for_mask=False)
+    c = replace(config, plain_but_for_mask=False)
     key, default = launch_prefill.problem_key(c), launch_prefill.default_tiles(arch, c)
     merging = c.dtype, c.value_size, c.query_step, not c.page_size, c.lse
     return _Held(

@@ -141,7 +141,7 @@ class Operands(Lengths, Terms):
     def key(self, seq: Expr, key: Expr, kv_head: Expr, d: Expr, dtype: str = "") -> Expr:
         """An element of K in the products' type. Read it from `key_begin` to `key_end` only."""
         element = T.cast(self._cached(self.K, seq, key, kv_head, d), dtype or self.dtype)
-        if not self._hides_values:
+        if not self._hides_values or self.config.is_latent:
             return element
         for offset in range(0, self.config.value_size, self.config.size):
             value = self._cached(self.V, seq, key, kv_head, (offset + d) % self.config.value_size)
@@ -149,7 +149,12 @@ class Operands(Lengths, Terms):
         return element
 
     def value(self, seq: Expr, key: Expr, kv_head: Expr, d: Expr, dtype: str = "") -> Expr:
-        element = T.cast(self._cached(self.V, seq, key, kv_head, d), dtype or self.dtype)
+        return self.harmless(
+            T.cast(self._cached(self.V, seq, key, kv_head, d), dtype or self.dtype)
+        )
+
+    def harmless(self, element: Expr) -> Expr:
+        """An element of V, such that a weight of 0 hides it."""
         if not self._hides_values:
             return element
         return T.if_then_else(self._is_finite(element), element, T.cast(0, self.dtype))
