@@ -62,10 +62,10 @@ class _Finder:
             if isinstance(stmt, Let) and self._is_foreseeable(stmt.value):
                 self.formulas[stmt.var] = substitute(stmt.value, self.formulas)
             if isinstance(stmt, If):
-                taken = bool(stmt.otherwise) or not _is_for_edges(stmt.body)
+                taken = _is_usually_taken(stmt)
                 if self._assume(stmt.condition if taken else ops.negate(stmt.condition)):
                     self.resolved += 1
-                    yield from self.resolve(stmt.body if taken else ())
+                    yield from self.resolve(stmt.body if taken else stmt.otherwise)
                     continue
             yield stmt
 
@@ -91,13 +91,18 @@ class _Finder:
         return True
 
 
-def _is_for_edges(body: Body) -> bool:
-    """Whether a branch only applies a mask, or drains a ring at the loop's end."""
-    inner = list(statements(body))
-    parts = walk(*(expr for stmt in inner for expr in stmt.exprs()))
-    buffers = buffers_read(*inner) | buffers_written(*inner)
+def _is_usually_taken(branch: If) -> bool:
+    """Of two ways the one for edges is the longer. A lone one may mask, or drain a ring."""
+    then, otherwise = (list(statements(body)) for body in branch.bodies())
+    parts, others = (
+        list(walk(*(expr for stmt in stmts for expr in stmt.exprs())))
+        for stmts in (then, otherwise)
+    )
+    if otherwise:
+        return len(parts) <= len(others)
     calls = {part.value for part in parts if part.op == "call"} - {intrinsics.COPY_WAIT}
-    return not calls and all(buffer.in_registers for buffer in buffers)
+    buffers = buffers_read(*then) | buffers_written(*then)
+    return bool(calls) or not all(buffer.in_registers for buffer in buffers)
 
 
 def _limit(comparison: Expr, index: Expr) -> tuple[bool, Expr] | None:
