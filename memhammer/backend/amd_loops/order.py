@@ -55,7 +55,10 @@ class Order:
 
     def _latest(self, node: Node) -> float:
         """Vector work stays in its own iteration, or its operands would pile up in registers."""
-        return self.spans[node.iteration][1] if node.kind in _FILLERS else self.length
+        first, last = self.spans[node.iteration]
+        if node.kind is Kind.LOOKUP and all(user.kind is not Kind.FENCE for user in node.users):
+            return first  # a load may be waiting for it
+        return last if node.kind in _FILLERS else self.length
 
     def _lds_cycles(self, node: Node) -> float:
         """While a wave of each SIMD makes this access."""
