@@ -165,5 +165,5 @@ class CohortMemory(SharedMemory):
     def deliver(self, access: Access, values: Array) -> None:
         """An mbarrier has ordered the copy from the moment that it was issued."""
         rows, (data, tile, _, _) = self._locate(access, "write")
-        data[rows] = np.ascontiguousarray(values).view(data.dtype)
+        data[rows] = np.ascontiguousarray(values).view(data.dtype).reshape(data[rows].shape)
         tile[rows] = self.numbers[access.buffer]

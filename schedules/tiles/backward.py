@@ -9,6 +9,8 @@ from typing import Any
 from memhammer.arch import lookup
 
 LARGEST_HEAD = 256
+# Under a mask, each block of held rows or keys has a list of the chunks of keys or tokens to visit.
+LISTED_BLOCK, LISTED_CHUNK = 128, 64
 
 
 @dataclass(frozen=True)
@@ -86,13 +88,13 @@ _TABLES = {
 }
 
 
-def query_tiles(arch: str, size: int) -> list[GradientTiles]:
+def query_tiles(arch: str, size: int, listed: bool) -> list[GradientTiles]:
     """From the fastest to the leanest, for the larger of the head sizes."""
-    return list(_and_leaner(_row(arch, size)[0], can_part=False))
+    return list(_and_leaner(_row(arch, size)[0], listed, can_part=False))
 
 
-def key_tiles(arch: str, size: int) -> list[GradientTiles]:
-    return list(_and_leaner(_row(arch, size)[1], can_part=True))
+def key_tiles(arch: str, size: int, listed: bool) -> list[GradientTiles]:
+    return list(_and_leaner(_row(arch, size)[1], listed, can_part=True))
 
 
 def _row(arch: str, size: int) -> tuple[GradientTiles, GradientTiles]:
@@ -100,8 +102,11 @@ def _row(arch: str, size: int) -> tuple[GradientTiles, GradientTiles]:
     return table[min(limit for limit in table if limit >= size)]
 
 
-def _and_leaner(tiles: GradientTiles, can_part: bool) -> Iterator[GradientTiles]:
+def _and_leaner(tiles: GradientTiles, listed: bool, can_part: bool) -> Iterator[GradientTiles]:
     """Each needs fewer registers than the one before, for options that take some."""
+    if listed:
+        waves, step = min(tiles.waves, LISTED_BLOCK // tiles.rows), min(tiles.step, LISTED_CHUNK)
+        tiles = replace(tiles, waves=waves, step=step)
     yield tiles
     if tiles.waves > 8:
         yield (tiles := replace(tiles, waves=8))

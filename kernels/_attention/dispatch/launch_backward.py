@@ -8,8 +8,10 @@ import torch
 
 import memhammer as mh
 from memhammer.kernels._attention.checked_call import Call, Config
+from memhammer.kernels._attention.dispatch import launch_masks
+from memhammer.kernels._attention.scores import masks
 from memhammer.schedules.tiles import backward
-from memhammer.schedules.tiles.backward import GradientTiles
+from memhammer.schedules.tiles.backward import LISTED_BLOCK, LISTED_CHUNK, GradientTiles
 
 STATISTICS = 4  # for each row. The last is its part of the sink's gradient.
 
@@ -23,7 +25,9 @@ def statistics_program(arch: str, config: Config) -> Any:
 
 @mh.define(
     "memhammer.attention.query_gradient",
-    tiles=lambda arch, config: backward.query_tiles(arch, max(config.size, config.value_size)),
+    tiles=lambda arch, config: backward.query_tiles(
+        arch, max(config.size, config.value_size), config.summarized
+    ),
     stable=True,
 )
 def query_program(arch: str, config: Config, tiles: GradientTiles) -> Any:
@@ -34,7 +38,9 @@ def query_program(arch: str, config: Config, tiles: GradientTiles) -> Any:
 
 @mh.define(
     "memhammer.attention.key_gradients",
-    tiles=lambda arch, config: backward.key_tiles(arch, max(config.size, config.value_size)),
+    tiles=lambda arch, config: backward.key_tiles(
+        arch, max(config.size, config.value_size), config.summarized
+    ),
     stable=True,
 )
 def key_program(arch: str, config: Config, tiles: GradientTiles) -> Any:
@@ -46,5 +52,12 @@ def key_program(arch: str, config: Config, tiles: GradientTiles) -> Any:
 def launch(call: Call, *tensors: torch.Tensor) -> None:
     """`call` is the forward pass's. `tensors` are the gradients of out, q, k, v and lse, and the
     statistics."""
-    for program in (statistics_program, query_program, key_program):
-        program(call.arch, call.config)(*call.arguments, *tensors)
+    config, arguments = call.config, call.arguments
+    for_queries = for_keys = tensors
+    if not config.packed and (summary := launch_masks.summary(call)) is not None:
+        config, arguments = masks.serving(config), launch_masks.with_bits(call, summary)
+        for_queries += (launch_masks.chunk_lists(call, summary, LISTED_BLOCK, LISTED_CHUNK, 1),)
+        for_keys += (launch_masks.token_lists(call, summary, LISTED_BLOCK, LISTED_CHUNK),)
+    statistics_program(call.arch, config)(*arguments, *for_queries)
+    query_program(call.arch, config)(*arguments, *for_queries)
+    key_program(call.arch, config)(*arguments, *for_keys)

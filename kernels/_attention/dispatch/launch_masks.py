@@ -74,6 +74,14 @@ def summary(call: Call) -> torch.Tensor | None:
     return made
 
 
+def with_bits(call: Call, summary: torch.Tensor | None) -> tuple[Any, ...]:
+    """The call's arguments, with a summary's bits in the place of the boolean mask."""
+    if summary is None or summary.shape[-1] == 1:
+        return call.arguments
+    at = [*call.tensors].index("attn_mask")
+    return *call.arguments[:at], summary, *call.arguments[at + 1 :]
+
+
 def chunk_lists(
     call: Call, summary: torch.Tensor, block: int, chunk: int, kv_heads: int
 ) -> torch.Tensor:
@@ -87,6 +95,18 @@ def chunk_lists(
     lists = summary.new_empty((head_sets, tiles, 1 + -(-call.capacity // chunk)))
     _list_chunks(call.arch, is_ragged)(
         *call.lengths(), summary, block, chunk, group * kv_heads, lists
+    )
+    return lists
+
+
+def token_lists(call: Call, summary: torch.Tensor, block: int, chunk: int) -> torch.Tensor:
+    """The other way round, for dense tensors: the chunks of tokens that see each block of keys."""
+    sequences, tokens, keys, group, behind, ahead = call.lengths()
+    tiles, head_sets = summary.shape[0] * -(-keys // block), max(summary.shape[1] // group, 1)
+    lists = summary.new_empty((head_sets, tiles, 1 + -(-tokens // chunk)))
+    flags = summary[..., :1].transpose(2, 3).contiguous()
+    _list_chunks(call.arch, False)(
+        sequences, keys, tokens, 1, ahead, behind, flags, block, chunk, group, lists
     )
     return lists
 

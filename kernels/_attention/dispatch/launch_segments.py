@@ -75,10 +75,7 @@ def launch(call: Call, assignments: Sequence[Assignment], summary: torch.Tensor 
         q.new_empty((kv_heads, max(partial_rows, 1), width), dtype=torch.float32),
         q.new_empty((max(records, 1), RECORD), dtype=torch.int32),
     )
-    arguments = call.arguments
-    if summary is not None and summary.shape[-1] > 1:  # its bits stand for the boolean mask
-        at = [*tensors].index("attn_mask")
-        arguments = (*arguments[:at], summary, *arguments[at + 1 :])
+    arguments = launch_masks.with_bits(call, summary)
     for (kernel, *_), budget in zip(assignments, budgets, strict=True):
         sizes = kernel.tiles.block, kernel.tiles.chunk, kernel.kv_heads
         lists = [] if summary is None else [launch_masks.chunk_lists(call, summary, *sizes)]

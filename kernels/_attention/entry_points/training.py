@@ -50,10 +50,19 @@ def why_no_gradients(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> str:
 
 def run(request: Request, decode: bool | None, batch_invariant: bool = False) -> Result:
     """Like `request.run`, and the result joins autograd's graph if a tensor asks for that."""
-    tensors = request.tensors
-    learned = [name for name, x in tensors.items() if getattr(x, "requires_grad", False)]
+    learned = [name for name, x in request.tensors.items() if getattr(x, "requires_grad", False)]
     if not (learned and torch.is_grad_enabled()):
         return request.run(decode, batch_invariant)
+    try:
+        return _run_with_gradients(request, learned, decode, batch_invariant)
+    except mh.CompileError:  # a bundle for inference lacks the program that keeps the log-sum-exp
+        return request.run(decode, batch_invariant)
+
+
+def _run_with_gradients(
+    request: Request, learned: Sequence[str], decode: bool | None, batch_invariant: bool
+) -> Result:
+    tensors = request.tensors
     obstacle = why_no_gradients(tensors["q"], tensors["k"], tensors["v"])
     refused = [name for name in learned if obstacle or name not in _DIFFERENTIATED]
     given = {

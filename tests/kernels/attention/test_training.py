@@ -1,12 +1,14 @@
 """Gradients, dropout and packed sequences."""
 
 import os
+from dataclasses import replace
 
 import pytest
 import torch
 
 import memhammer as mh
 from memhammer import kernels
+from memhammer.arch import AMD_FAMILIES, OLDER_FAMILIES
 from memhammer.kernels._attention.scores import derivatives, modifiers
 from tests.kernels.attention.training_cases import (
     Training,
@@ -72,6 +74,20 @@ def test_gradients_as_machine_code(arch, seed):
         random_training(seed, longest=40, sizes=(64, 128)).check(seed)
 
 
+@pytest.mark.skipif(not THOROUGH, reason="set MEMHAMMER_THOROUGH=1")
+@pytest.mark.parametrize("options", ["causal", "all options"])
+@pytest.mark.parametrize("size", [64, 96, 128, 256])
+@pytest.mark.parametrize("arch", AMD_FAMILIES + OLDER_FAMILIES)
+def test_no_amd_chip_needs_scratch_memory(arch, size, options):
+    case = PLAIN if options == "causal" else replace(EVERYTHING, packed=False, mask="additive")
+    case = replace(case, lengths=((64, 64),), heads=4, size=size, value_size=0, layout="")
+    learned, mask, _ = case.inputs()
+    with mh.simulate(arch, launcher=lambda *_: None) as run:
+        gradients(lambda *leaves: case.ours(leaves, mask)[0], learned)
+    scratch = {launch.kernel: launch.report.scratch_bytes for launch in run.launches}
+    assert "attention_key_gradients" in scratch and not any(scratch.values()), scratch
+
+
 def test_rows_and_keys_that_see_nothing_have_zero_gradients(simulation):
     learned, mask, _ = ADDITIVE.inputs()
     dq, dk, dv = gradients(lambda *qkv: kernels.attention(*qkv, mask), learned)
@@ -86,6 +102,20 @@ def test_a_row_that_is_hidden_by_the_lowest_number_is_an_average(simulation):
     q, k, v = learned
     kernels.attention(q, k, v.requires_grad_(), mask).sum().backward()
     torch.testing.assert_close(v.grad, torch.full_like(v, 70 / 80))
+
+
+def test_tiles_that_a_mask_hides_are_not_read(simulation):
+    """A weight of 0 would not keep one document's NaN from the other."""
+    case = replace(ADDITIVE, lengths=((256, 256),))
+    document = torch.arange(256) // 128
+    mask = torch.where(document[:, None] == document, 0, -torch.inf).to(case.dtype)
+    learned = case.inputs()[0]
+    clean = gradients(lambda *qkv: kernels.attention(*qkv, mask), learned)
+    spoiled = [x.masked_fill(document[:, None] == 1, torch.nan) for x in learned]
+    for got, want in zip(
+        gradients(lambda *qkv: kernels.attention(*qkv, mask), spoiled), clean, strict=True
+    ):
+        assert torch.equal(got[:, :, :128], want[:, :, :128]) and got[:, :, 128:].isnan().all()
 
 
 def test_backward_may_follow_the_simulation_and_repeats_its_bits():

@@ -4,6 +4,7 @@ Its tiles are those of `queries.py` transposed, with a key in each row. The rows
 share a kv head add to one accumulator, so nothing is atomic and the order of the sums is fixed.
 """
 
+from functools import partial
 from typing import Any
 
 from tvm.script import tirx as T
@@ -16,8 +17,10 @@ from memhammer.kernels._attention.programs.backward.tiles import (
     clear,
     load,
     multiply_rows,
+    score,
     store,
 )
+from memhammer.kernels._attention.programs.backward.walks import check_tiles, walk
 from memhammer.schedules.tiles.backward import GradientTiles
 from memhammer.schedules.tiles.prefill import padded
 
@@ -25,6 +28,10 @@ from memhammer.schedules.tiles.prefill import padded
 def key_gradients(config: Config, tiles: GradientTiles) -> Any:
     KEYS, ROWS, BLOCK = tiles.rows, tiles.step, tiles.block
     SIZE, VALUE_SIZE, dtype = padded(config.size), padded(config.value_size), config.dtype
+    check_tiles(config, tiles)
+
+    def scored(s, first_row, first_key, product, j, i, masked):
+        return s.score(product, first_row + i, first_key + j, s.length, masked)
 
     @T.inline
     def one_wave(s, first_key, row_begin, row_end, wave, wanted):
@@ -50,9 +57,9 @@ def key_gradients(config: Config, tiles: GradientTiles) -> Any:
         if for_v:
             clear(dV)
 
-        steps = T.meta_var(T.ceildiv(row_end, ROWS) - row_begin // ROWS)
-        for n in T.serial(steps, annotations={"num_stages": tiles.stages}):
-            first_row = T.meta_var((row_begin // ROWS + n) * ROWS)
+        rows = T.meta_var(walk(s, "rows", first_key, row_begin, row_end, ROWS))
+        for n in T.serial(rows.steps, annotations={"num_stages": tiles.stages}):
+            first_row = rows.first(n)
             load(Q, s.by_row(args.Q), first_row)
             load(dO, s.by_row(args.dO), first_row)
             with T.sblock("load_statistics"):
@@ -62,10 +69,11 @@ def key_gradients(config: Config, tiles: GradientTiles) -> Any:
             multiply_rows(S, K, own, Q)
             if for_k:
                 multiply_rows(dP, V, own, dO)
-            for j, i in T.grid(KEYS, ROWS):
-                if for_k and args.has_slope:
+            if for_k and args.has_slope:
+                for j, i in T.grid(KEYS, ROWS):
                     slope[j, i] = s.slope(S[j, i], first_row + i, wave_key + j)
-                S[j, i] = s.score(S[j, i], first_row + i, wave_key + j, s.length)
+            score(S, partial(scored, s, first_row, wave_key), rows.needs_mask(n))
+            for j, i in T.grid(KEYS, ROWS):
                 log_sum = T.meta_var(known[LOG_SUM, i] if args.renormalizes else 0)
                 S[j, i] = args.weight_again(S[j, i], known[OFFSET, i], log_sum)
             if for_v:

@@ -33,6 +33,10 @@ class GradientOperands(Operands):
         )
         self.dLSE = self._tensor("grad_lse", "float32", rows, 1)
         self.Statistics = T.arg("statistics", T.Buffer((SINK_GRADIENT + 1, *rows), "float32"))
+        if config.summarized:
+            self.lists = T.arg(
+                "lists", T.Buffer([self._size(f"lists_size{n}") for n in range(3)], "int32")
+            )
         for condition in self._assumptions[known:]:
             T.evaluate(T.assume(condition))
         self.scale = self._inputs["scale"]

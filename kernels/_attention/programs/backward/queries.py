@@ -1,5 +1,6 @@
 """The gradient of q. A workgroup takes BLOCK rows, and walks over the keys that they see."""
 
+from functools import partial
 from typing import Any
 
 from tvm.script import tirx as T
@@ -12,8 +13,10 @@ from memhammer.kernels._attention.programs.backward.tiles import (
     clear,
     load,
     multiply_rows,
+    score,
     store,
 )
+from memhammer.kernels._attention.programs.backward.walks import check_tiles, walk
 from memhammer.schedules.tiles.backward import GradientTiles
 from memhammer.schedules.tiles.prefill import padded
 
@@ -21,6 +24,10 @@ from memhammer.schedules.tiles.prefill import padded
 def query_gradient(config: Config, tiles: GradientTiles) -> Any:
     ROWS, KEYS, BLOCK = tiles.rows, tiles.step, tiles.block
     SIZE, VALUE_SIZE, dtype = padded(config.size), padded(config.value_size), config.dtype
+    check_tiles(config, tiles)
+
+    def scored(s, first_row, first_key, key_end, product, i, j, masked):
+        return s.score(product, first_row + i, first_key + j, key_end, masked)
 
     @T.inline
     def one_wave(s, first_row, key_begin, key_end, wave):
@@ -48,17 +55,18 @@ def query_gradient(config: Config, tiles: GradientTiles) -> Any:
                 row_sum[i] = args.sink_weight(offset[i], s.head(wave_row + i))
         clear(dQ)
 
-        steps = T.meta_var(T.ceildiv(key_end, KEYS) - key_begin // KEYS)
-        for n in T.serial(steps, annotations={"num_stages": tiles.stages}):
-            first_key = T.meta_var((key_begin // KEYS + n) * KEYS)
+        keys = T.meta_var(walk(s, "keys", first_row, key_begin, key_end, KEYS))
+        for n in T.serial(keys.steps, annotations={"num_stages": tiles.stages}):
+            first_key = keys.first(n)
             load(K, s.by_key(args.K, key_begin, key_end), first_key)
             load(V, s.by_key(args.V, key_begin, key_end), first_key)
             multiply_rows(S, Q, own, K)
             multiply_rows(dP, dO, own, V)
-            for i, j in T.grid(ROWS, KEYS):
-                if args.has_slope:
+            if args.has_slope:
+                for i, j in T.grid(ROWS, KEYS):
                     slope[i, j] = s.slope(S[i, j], wave_row + i, first_key + j)
-                S[i, j] = s.score(S[i, j], wave_row + i, first_key + j, key_end)
+            score(S, partial(scored, s, wave_row, first_key, key_end), keys.needs_mask(n))
+            for i, j in T.grid(ROWS, KEYS):
                 S[i, j] = args.weight_again(S[i, j], offset[i])
                 if args.renormalizes:
                     row_sum[i] += S[i, j]

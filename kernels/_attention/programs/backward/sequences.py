@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from tvm.script import tirx as T
 
 from memhammer.kernels._attention.checked_call import Config
 from memhammer.kernels._attention.programs.backward.operands import GradientOperands
+from memhammer.kernels._attention.programs.lengths import find_sequence, first_tile
 from memhammer.kernels._attention.programs.operands import Expr
 
 GRID_ROWS = 65535  # the most that blockIdx.y may count
@@ -61,9 +63,9 @@ class Sequence:
         element = self.args.Statistics[(which, *self.index(row))]
         return T.if_then_else(row < self.rows, element, T.float32(0))
 
-    def score(self, product: Expr, row: Expr, key: Expr, key_end: Expr) -> Expr:
+    def score(self, product: Expr, row: Expr, key: Expr, key_end: Expr, masked: bool) -> Expr:
         where = {"seq": self.seq, "head": self.head(row), "token": self.token(row), "key": key}
-        score = self.args.score(product, **where, past=self.past, key_end=key_end)
+        score = self.args.score(product, **where, past=self.past, key_end=key_end, masked=masked)
         if self.args.config.plain:  # a row of zeros then has finite weights, which meet dO = 0
             return score
         return T.if_then_else(row < self.rows, score, T.float32("-inf"))
@@ -85,18 +87,27 @@ def over_tiles(
     with the most work start first.
     """
 
-    def before(args: GradientOperands, seq: Expr) -> Expr:
-        return args.keys_before(seq) if along == "keys" else args.first_token(seq) * config.group
+    def first_tile_of(args: GradientOperands, seq: Expr) -> Expr:
+        before = args.keys_before(seq) if along == "keys" else args.first_token(seq) * config.group
+        return first_tile(seq, before, block)
 
-    def first_tile(args: GradientOperands, seq: Expr) -> Expr:
-        """Each sequence may end in a partial tile, so each adds one to the numbering."""
-        return before(args, seq) // block + seq
+    @T.inline
+    def run(args, index, bx, seq):
+        first_token = args.first_token(seq)
+        queries = T.max(args.queries(seq), 0)
+        length = args.length(seq)
+        past = args.past(seq)
+        sequence = T.meta_var(Sequence(args, seq, bx // parts, first_token, queries, length, past))
+        tile = T.max(index - first_tile_of(args, seq), 0)
+        if index >= first_tile_of(args, seq):
+            if tile * block < (length if along == "keys" else sequence.rows):
+                work(sequence, tile * block, bx % parts)
 
     @T.prim_func(s_tir=True)
     def program():
         args = T.meta_var(GradientOperands(config))
         total = T.meta_var(args.all_keys if along == "keys" else args.tokens * config.group)
-        count = T.meta_var(total // block + args.sequences)
+        count = T.meta_var(first_tile(args.sequences, total, block))
         for bx in T.thread_binding(args.kv_heads * parts, thread="blockIdx.x"):
             for by in T.thread_binding(T.min(count, GRID_ROWS), thread="blockIdx.y"):
                 for bz in T.thread_binding(T.ceildiv(count, GRID_ROWS), thread="blockIdx.z"):
@@ -104,25 +115,9 @@ def over_tiles(
                     if order >= count or args.sequences == 0:
                         continue
                     index = order if along == "keys" else count - 1 - order
-                    # A binary search for the sequence that holds this tile.
-                    seq = 0
-                    after: T.int32 = args.sequences
-                    while seq + 1 < after:
-                        middle = (seq + after) // 2
-                        if first_tile(args, middle) <= index:
-                            seq = middle
-                        else:
-                            after = middle
-                    first_token = args.first_token(seq)
-                    queries = T.max(args.queries(seq), 0)
-                    length = args.length(seq)
-                    past = args.past(seq)
-                    sequence = T.meta_var(
-                        Sequence(args, seq, bx // parts, first_token, queries, length, past)
+                    tiles_before = T.meta_var(partial(first_tile_of, args))
+                    find_sequence(
+                        args.sequences, index, tiles_before, partial(run, args, index, bx)
                     )
-                    tile = index - first_tile(args, seq)
-                    if tile < 0 or tile * block >= (length if along == "keys" else sequence.rows):
-                        continue
-                    work(sequence, tile * block, bx % parts)
 
     return program.with_attr("global_symbol", name)

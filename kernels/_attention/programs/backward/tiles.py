@@ -26,6 +26,17 @@ def multiply_rows(result, A, first_row, B):
 
 
 @T.inline
+def score(S, function, needs_mask):
+    # S = function(S, masked), which is cheaper where the mask is known to change nothing.
+    if needs_mask:
+        for i, j in T.grid(*S.shape):
+            S[i, j] = function(S[i, j], i, j, masked=True)
+    else:
+        for i, j in T.grid(*S.shape):
+            S[i, j] = function(S[i, j], i, j, masked=False)
+
+
+@T.inline
 def accumulate(result, A, B, keep_subnormals=False):
     # result += A @ B
     with T.sblock("accumulate"):
