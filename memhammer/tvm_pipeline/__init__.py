@@ -23,6 +23,7 @@ from memhammer.arch import Arch
 from memhammer.backend import linker, tvm_llvm
 from memhammer.compiler import Build, arch_of, compiling, functions_of
 from memhammer.errors import CompileError, issue
+from memhammer.ir.read import op_name
 from memhammer.tvm_pipeline import forwarding, launcher
 from memhammer.tvm_pipeline.hosts import declaration, host_function, packed, symbol_of
 from memhammer.tvm_pipeline.scheduling import bound_axes, scheduled_builds
@@ -77,9 +78,12 @@ def _run(module: tvm.IRModule) -> tvm.IRModule:
 
 
 def _is_for_the_host(func: tirx.PrimFunc) -> bool:
-    """Such as those in which Relax works out shapes."""
-    kind = func.attrs["target"].kind.name
-    return kind in ("llvm", "c") and not bound_axes(func)
+    """Such as those in which Relax works out shapes, or that call a library."""
+    calls: list[str] = []
+    tvm_ffi.structural_walk(func.body, (tvm.ir.Call, lambda call: calls.append(op_name(call))))
+    has_cpu_target = func.attrs["target"].kind.name in ("llvm", "c")
+    calls_out = any(name.endswith("packed") for name in calls)
+    return (has_cpu_target or calls_out) and not bound_axes(func)
 
 
 def _hosts_and_kernels(

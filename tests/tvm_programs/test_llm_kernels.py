@@ -1,5 +1,6 @@
 """The attention kernels that TVM ships for MLC-LLM, taken from the installed TVM as they are."""
 
+import functools
 import math
 
 import pytest
@@ -13,6 +14,7 @@ from tests.support import emulator
 CHIPS = ("gfx942", "gfx1151")
 KV_HEADS, HEADS, SIZE, PAGE, HALF = 1, 4, 64, 16, "float16"
 ROPE_SCALE, ROPE_THETA, SCALE = 1.0, 1e4, 0.15
+NO_SCALING = object()  # of the rotary embedding: an empty dict, which a cache cannot hash
 SHAPE = (KV_HEADS, HEADS, SIZE, HALF)
 each_chip = pytest.mark.parametrize("arch", CHIPS)
 
@@ -75,6 +77,12 @@ class Batch:
             torch.testing.assert_close(lse, scores.logsumexp(-1).T / math.log(2), atol=4e-3, rtol=0)
 
 
+@functools.cache
+def kernel(make, *args):
+    """Both chips have the limits that TVM reads, so they share the slow parsing."""
+    return make(*({} if arg is NO_SCALING else arg for arg in args), mh.target(CHIPS[0]))
+
+
 def run(func, arch, *args, launcher=None):
     with mh.simulate(arch, launcher):
         mh.jit(lambda _: func)(arch)(*args)
@@ -87,7 +95,7 @@ def trees(sizes):
 
 
 def check_prefill(arch, rope, launcher=None):
-    func = _prefill_kernels._attention_prefill(*SHAPE, False, {}, mh.target(arch))
+    func = kernel(_prefill_kernels._attention_prefill, *SHAPE, False, NO_SCALING)
     b = Batch([5, 9], [19, 9])
     args = b.q, starts(b.queries), *b.paged(), b.offsets, b.positions, b.out, b.lse
     run(func, arch, *args, 1, rope, ROPE_SCALE, ROPE_THETA, SCALE, launcher=launcher)
@@ -95,7 +103,7 @@ def check_prefill(arch, rope, launcher=None):
 
 
 def check_decode(arch, rope, launcher=None):
-    func = _decode_kernels._attention_decode(*SHAPE, False, {}, mh.target(arch))
+    func = kernel(_decode_kernels._attention_decode, *SHAPE, False, NO_SCALING)
     b = Batch([1, 1], [37, 3])
     args = b.q, *b.paged(), b.offsets, b.positions, b.out, b.lse
     run(func, arch, *args, rope, ROPE_SCALE, ROPE_THETA, SCALE, launcher=launcher)
@@ -116,8 +124,8 @@ def test_paged_as_machine_code(check, arch):
 
 @each_chip
 def test_ragged(arch):
-    func = _prefill_kernels._attention_prefill_ragged(
-        KV_HEADS, HEADS, SIZE, SIZE, HALF, {}, mh.target(arch)
+    func = kernel(
+        _prefill_kernels._attention_prefill_ragged, KV_HEADS, HEADS, SIZE, SIZE, HALF, NO_SCALING
     )
     b = Batch([5, 2], [12, 2])
     args = b.q, starts(b.queries), b.k, b.v, starts(b.keys), b.positions, b.offsets, b.out, b.lse
@@ -127,7 +135,7 @@ def test_ragged(arch):
 
 @each_chip
 def test_mla(arch):
-    func = _prefill_kernels._attention_prefill_mla(HEADS, 64, 32, HALF, False, mh.target(arch))
+    func = kernel(_prefill_kernels._attention_prefill_mla, HEADS, 64, 32, HALF, False)
     b = Batch([3, 1], [18, 4], size=96, value_size=64)
     pages, *tables = b.paged()
     latent = pages[:, 0, 0].contiguous()
@@ -140,7 +148,7 @@ def test_tree(arch):
     b, (table, masks) = Batch([5, 3], [5, 3]), trees([5, 3])
     first = starts(b.queries)
     args = b.q, first, b.k, b.v, first, b.positions, first, table, b.out, b.lse
-    func = tree_attn(*SHAPE, {}, mh.target(arch))
+    func = kernel(tree_attn, *SHAPE, NO_SCALING)
     run(func, arch, *args, 0, ROPE_SCALE, ROPE_THETA, SCALE)
     b.check(masks=masks)
 
@@ -150,7 +158,7 @@ def test_paged_tree(arch):
     b, (table, masks) = Batch([5, 3], [18, 3]), trees([5, 3])
     first = starts(b.queries)
     args = b.q, first, *b.paged(), b.offsets, b.positions, b.out, b.lse
-    func = tree_attn_with_paged_kv_cache(*SHAPE, {}, mh.target(arch))
+    func = kernel(tree_attn_with_paged_kv_cache, *SHAPE, NO_SCALING)
     run(func, arch, *args, 0, ROPE_SCALE, ROPE_THETA, SCALE, first, table)
     b.check(masks=masks)
 
@@ -162,7 +170,7 @@ def test_merge(arch, size):
     values, lses = torch.randn(2, 3, HEADS, size).half(), torch.randn(2, 3, HEADS)
     weights = (lses * math.log(2)).softmax(0)
     want, total = (values * weights[..., None]).sum(0), lses.exp2().sum(0).log2()
-    func = _decode_kernels._merge_state_inplace(HEADS, size, HALF, mh.target(arch))
+    func = kernel(_decode_kernels._merge_state_inplace, HEADS, size, HALF)
     run(func, arch, values[0], lses[0], values[1], lses[1])
     torch.testing.assert_close(values[0], want.half())
     torch.testing.assert_close(lses[0], total)

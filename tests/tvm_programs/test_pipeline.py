@@ -210,6 +210,14 @@ def test_the_host_takes_every_element_type(dtype):
     assert "global_load_dwordx4" in build(copy_func(dtype=dtype)).imports[0].inspect_source("asm")
 
 
+def test_host_functions_go_to_tvms_own_pipeline():
+    head = '@T.prim_func(s_tir=True)\ndef {}(A: T.Buffer((1,), "int64"), n: T.int64):\n'
+    square = head.format("square") + '  T.func_attr({"tirx.is_host_func": True})\n  A[0] = n * n'
+    module = build(tvm.IRModule({"square": parse(square), "copy": copy_func()}))
+    module["square"](a := tvm.runtime.tensor(np.zeros(1, "int64")), 7)
+    assert a.numpy()[0] == 49 and module.implements_function("copy")
+
+
 def test_refusals():
     with pytest.raises(mh.CompileError, match="no GPU target"):
         tvm.tirx.build(copy_func(), "llvm", pipeline="memhammer")
