@@ -82,7 +82,8 @@ def regular_function(func: Any, formulas: Formulas) -> Any:
     nests = []
     for reduction in formulas.reductions.values():
         element = reduction.result[tuple(reduction.axes)]
-        update = (tirx.Add if reduction.is_sum else tirx.Max)(element, reduction.term)
+        old = algebra.cast(element, algebra.dtype_of(reduction.term))
+        update = (tirx.Add if reduction.is_sum else tirx.Max)(old, reduction.term)
         axes = reduction.axes | {reduction.over: reduction.length}
         body, init = store(element, update), store(element, reduction.start)
         nests.append(

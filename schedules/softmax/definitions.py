@@ -132,9 +132,9 @@ def _started(store: Definition, load: Expr) -> Expr | None:
 
 def _reduction(store: Definition, spatial: Axes, own: Expr) -> Reduction:
     over, *others = (axis for axis in store.axes if axis not in spatial)
-    update = store.value
+    update = algebra.unrounded(store.value)
     sides = (update.a, update.b) if type(update) in _IDENTITIES else ()
-    terms = [side for side in sides if not algebra.same(side, own)]
+    terms = [side for side in sides if not algebra.same(algebra.unrounded(side), own)]
     if others or len(terms) != 1 or algebra.depends([terms[0], store.guard], [store.buffer]):
         cause = "is neither elementwise nor a sum or a maximum along one loop"
         raise NotAttentionError(f"block '{store.block}' {cause}")
@@ -142,7 +142,7 @@ def _reduction(store: Definition, spatial: Axes, own: Expr) -> Reduction:
     if dtype not in ("float16", "bfloat16", "float32"):
         raise NotAttentionError(f"block '{store.block}' reduces in {dtype}, and not in float32")
     if store.guard is not None:
-        term = tirx.if_then_else(store.guard, term, tirx.const(_IDENTITIES[type(update)], dtype))
+        term = tirx.if_then_else(store.guard, term, tirx.const(_IDENTITIES[type(update)], algebra.dtype_of(term)))
     return Reduction(
         block=store.block,
         result=tirx.decl_buffer(list(spatial.values()), dtype, store.buffer.name),

@@ -260,7 +260,7 @@ class _Recogniser:
         if not is_masked or algebra.depends(rest.value, [self.key, *self.channels]):
             raise self._other_exponent(reduction)
         term = algebra.product([WEIGHT, *parts.of_key])
-        own_masks = [mask for mask in masks if not algebra.is_among(mask, wanted)]
+        own_masks = [mask for mask in masks if not algebra.is_among(mask, [*wanted, *self._is_seen()])]
         if own_masks:
             term = tirx.if_then_else(tirx.all(*own_masks), term, tirx.const(0, "float32"))
         if self.formulas.loads(term):
@@ -277,6 +277,12 @@ class _Recogniser:
         if algebra.constant(start) != 0:
             result += algebra.cast(start, "float32")
         return Summand(load, term, own_masks, result, parts.of_channel)
+
+    def _is_seen(self) -> list[Expr]:
+        """Ways to test that the logit is not -inf, which no weight of the online form needs."""
+        hidden = tirx.const(-math.inf, algebra.dtype_of(self.logit))
+        tests = tirx.NE(self.logit, hidden), tirx.GT(self.logit, hidden)
+        return [*tests, tirx.Not(tirx.EQ(self.logit, hidden))]
 
     def _at_row_maximum(self, exponent: Sum) -> Expr:
         """A row that sees no key has the maximum -inf, which must not turn its sum into NaN."""
