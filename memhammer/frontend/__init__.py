@@ -17,6 +17,7 @@ from memhammer.frontend.row_split import with_waves_for_products
 from memhammer.frontend.scalars import inline_scalars
 from memhammer.frontend.teams import assign_teams
 from memhammer.frontend.unroll import unroll_register_loops
+from memhammer.frontend.wide_sums import with_wide_sums
 from memhammer.frontend.workgroup import choose_threads
 from memhammer.ir.stmt import Function
 
@@ -24,7 +25,7 @@ __all__ = ["Kernel", "Nest", "Phase", "Team", "read_kernel"]
 
 
 def read_kernel(function: Function) -> Kernel:
-    body = inline_scalars(function.body, keep_barriers=False)
+    body = with_wide_sums(inline_scalars(function.body, keep_barriers=False))
     kernel = find_grid(dataclasses.replace(function, body=body))
     body, slow = gather_loops(compact_tiles(kernel), kernel)
     body = unroll_register_loops(pad_edges(body, kernel))

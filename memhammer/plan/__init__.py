@@ -29,7 +29,6 @@ from memhammer.plan.steps import Plan, Product, RegisterTile, SharedTile, Work
 from memhammer.plan.threads import Threads
 from memhammer.plan.twins import common_maps
 from memhammer.plan.vectors import InnerDims
-from memhammer.plan.wide_sums import with_wide_sums
 from memhammer.plan.widening import widen_factors
 from memhammer.plan.works import Dealer
 
@@ -59,7 +58,7 @@ def _plan(kernel: Kernel, arch: Arch) -> Plan:
     body = rewrite(rewrite(kernel.body, with_tests_inside), expose_copies)
     if not threads.per_thread:
         body = rewrite(
-            with_wide_sums(forward_fragments(body)),
+            forward_fragments(body),
             lambda s: [with_guards_in_factors(s) if isinstance(s, Nest) else s],
         )
     body, widened = (body, []) if threads.per_thread else widen_factors(body, arch)

@@ -62,8 +62,10 @@ def as_product(sch: Schedule, block: SBlockRV) -> Product | None:
 def _factors(block: Any) -> list[Any]:
     """A and B without the casts to the sum's type, if the block is `C += A * B`."""
     store = block.body
-    is_sum = isinstance(store, tirx.BufferStore) and isinstance(store.value, tirx.Add)
-    if block.init is None or not is_sum:
+    if block.init is None or not isinstance(store, tirx.BufferStore):
+        return []
+    update = store.value.value if isinstance(store.value, tirx.Cast) else store.value
+    if not isinstance(update, tirx.Add):
         return []
 
     def narrow(value: Any) -> Any:
@@ -72,8 +74,8 @@ def _factors(block: Any) -> list[Any]:
         )
         return value.value if is_widened else value
 
-    for total, term in itertools.permutations((store.value.a, store.value.b)):
-        if _accesses.is_load(total, store.buffer) and isinstance(term := narrow(term), tirx.Mul):
+    for total, term in itertools.permutations((narrow(update.a), narrow(update.b))):
+        if _accesses.is_load(total, store.buffer) and isinstance(term, tirx.Mul):
             return [narrow(term.a), narrow(term.b)]
     return []
 

@@ -142,7 +142,9 @@ def _reduction(store: Definition, spatial: Axes, own: Expr) -> Reduction:
     if dtype not in ("float16", "bfloat16", "float32"):
         raise NotAttentionError(f"block '{store.block}' reduces in {dtype}, and not in float32")
     if store.guard is not None:
-        term = tirx.if_then_else(store.guard, term, tirx.const(_IDENTITIES[type(update)], algebra.dtype_of(term)))
+        term = tirx.if_then_else(
+            store.guard, term, tirx.const(_IDENTITIES[type(update)], algebra.dtype_of(term))
+        )
     return Reduction(
         block=store.block,
         result=tirx.decl_buffer(list(spatial.values()), dtype, store.buffer.name),

@@ -260,7 +260,9 @@ class _Recogniser:
         if not is_masked or algebra.depends(rest.value, [self.key, *self.channels]):
             raise self._other_exponent(reduction)
         term = algebra.product([WEIGHT, *parts.of_key])
-        own_masks = [mask for mask in masks if not algebra.is_among(mask, [*wanted, *self._is_seen()])]
+        own_masks = [
+            mask for mask in masks if not algebra.is_among(mask, [*wanted, *self._is_seen()])
+        ]
         if own_masks:
             term = tirx.if_then_else(tirx.all(*own_masks), term, tirx.const(0, "float32"))
         if self.formulas.loads(term):

@@ -24,7 +24,9 @@ def narrow_sums(w):
             on_tile(f"A[i, j] = {a}[step * 16 + i, j]")
             on_tile(f"B[i, j] = {b}[step * 16 + i, j]")
             with w.under("for i, j, k in T.grid(16, 16, 16)"):
-                w.line("C[i, j] += A[i, k] * B[k, j]")
+                c, x, y = (f'T.Cast("float32", {z})' for z in ("C[i, j]", "A[i, k]", "B[k, j]"))
+                widened = f'T.Cast("{dtype}", {c} + {x} * {y})'
+                w.line("C[i, j] = " + w.pick("C[i, j] + A[i, k] * B[k, j]", widened))
             if w.chance(0.4):
                 on_tile(f"C[i, j] = {w.pick('T.max(C[i, j], A[i, j])', 'B[i, j] - C[i, j]')}")
             if w.chance(0.4):
