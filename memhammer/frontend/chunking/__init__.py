@@ -175,6 +175,8 @@ class _Chunker:
             length = loop.extent.hi
         elif length == 1:
             return None
+        elif self.kernel.is_wide and not loop.extent.is_const and room == self.kernel.chunk_points:
+            length //= 2  # the row may turn out short, and then small workgroups waste less
         length = min(length, loop.extent.hi if loop.extent.is_const else length)
         before, parallel, after = self._parallel(loop, around)
         chunks = in_chunks(parallel, length, self.kernel, whole=bool(bound))

@@ -156,9 +156,8 @@ def _with_element_in_register(loop: For, buffer: Buffer) -> tuple[Body, For, Bod
     def in_register(stmt: Stmt) -> list[Stmt]:
         if not (isinstance(stmt, Nest) and stmt.buffer is buffer):
             return [stmt]
-        marked = ops.binary("max", changed, 1)
         return [
-            dataclasses.replace(stmt, buffer=changed.value, indices=changed.args, value=marked),
+            dataclasses.replace(stmt, buffer=changed.value, indices=changed.args, value=const(1)),
             dataclasses.replace(stmt, buffer=scalar.value, indices=scalar.args),
         ]
 
