@@ -182,11 +182,13 @@ class NvidiaGenerator(GroupProducts, PtxConversions, Atomics):
     def _copy_box(
         self, number: Expr, target: Expr, source: Expr, full: Expr, *shape: Expr
     ) -> Value:
-        """The coordinates are parts of the address; see `runtime/tensor_maps.py`."""
+        """The coordinates are parts of the address; see `runtime/tensor_maps.py`. The map ends with
+        the box's last row, so a box that starts further down it gets zeros for as many rows."""
         tile, mbarrier = (
             self.make("i32", f"ptrtoint {self.expr(x)} to i32") for x in (target, full)
         )
         address = self.make("i64", f"ptrtoint {self.expr(source)} to i64")
+        address = self.integer("sub", address, self.expr(shape[0] * ops.cast(shape[3], "int64")))
         parts = f"and {address}, {(1 << _LOW_BITS) - 1}", f"lshr {address}, {_LOW_BITS}"
         low, high = (self.make("i32", f"trunc {self.make('i64', part)} to i32") for part in parts)
         tensor_map = self.make(
@@ -196,9 +198,9 @@ class NvidiaGenerator(GroupProducts, PtxConversions, Atomics):
             "{ .reg .pred p; elect.sync _|p, -1; "
             f"@p mbarrier.expect_tx.shared::cta.b64 [$1], {shape[1].value * shape[2].value}; "
             "@p cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes "
-            "[$0], [$2, {$3, 0, $4}], [$1]; }"
+            "[$0], [$2, {$3, $5, $4}], [$1]; }"
         )
-        return self.assembly(text, [tile, mbarrier, tensor_map, low, high])[0]
+        return self.assembly(text, [tile, mbarrier, tensor_map, low, high, self.expr(shape[3])])[0]
 
     def _copy(self, target: Expr, source: Expr, size: Expr, present: Expr) -> Value:
         (tile, offset), (memory, step) = self.address(target, "i32"), self.address(source, "i64")

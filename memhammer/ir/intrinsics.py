@@ -44,8 +44,9 @@ COPY_IN_ORDER = "copy_in_order"
 COPY_COMMIT = "copy_commit"  # () closes a group of asynchronous copies
 COPY_WAIT = "copy_wait"  # (n) waits until at most n groups are unfinished
 
-# (tensor map's number, shared address, global address, mbarrier, stride, rows, width) A whole wave
-# asks TMA for a box, and holds up the mbarrier's phase until it has landed. Sizes are in bytes.
+# (tensor map's number, shared address, global address, mbarrier, stride, rows, width, missing) A
+# whole wave asks TMA for a box, and holds up the mbarrier's phase until it has landed. Sizes are in
+# bytes. The last `missing` rows are not read, and become zeros.
 COPY_BOX = "copy_box"
 BOX_STRIDE_LIMIT = 1 << 40
 HAS_TENSOR_MAPS = "has_tensor_maps"  # () false where the launcher cannot pass any, as TVM's

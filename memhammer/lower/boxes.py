@@ -12,10 +12,14 @@ from memhammer.lower.evaluate import scalar
 from memhammer.plan.steps import Ahead, Box, Work
 from memhammer.plan.vectors import WIDEST
 
+# A ragged box is addressed from up to 256 rows before its start, which must not pass address 0.
+_RAGGED_STRIDE_LIMIT = 1 << 24
+
 
 def can_copy(box: Box) -> Expr:
     """Whether this launch has tensor maps, and a stride that one can hold."""
-    fits = ops.lt(const(0, "int64"), box.stride), ops.lt(box.stride, intrinsics.BOX_STRIDE_LIMIT)
+    limit = _RAGGED_STRIDE_LIMIT if box.present else intrinsics.BOX_STRIDE_LIMIT
+    fits = ops.lt(const(0, "int64"), box.stride), ops.lt(box.stride, limit)
     return ops.all_of([ops.call(intrinsics.HAS_TENSOR_MAPS, "bool"), *fits])
 
 
@@ -39,7 +43,15 @@ def copy_boxes(context: Context, step: Ahead, work: Work) -> None:
             origin = ops.address(context.flat[source], scalar(context, start, work.site, bindings))
             place = tile.layout.offset([substitute(index, corner) for index in box.place])
             target = ops.address(context.flat[nest.buffer], place + slot_offset(tile, bindings))
-            call = ops.call(intrinsics.COPY_BOX, "void", number, target, origin, full, *shape)
+            missing = const(0)
+            if box.present:
+                end = ops.cast(corner[box.down] + box.rows, "int64")
+                beyond = end - scalar(context, box.present, work.site, bindings)
+                missing = ops.cast(
+                    ops.binary("max", ops.binary("min", beyond, box.rows), 0), "int32"
+                )
+            args = number, target, origin, full, *shape, missing
+            call = ops.call(intrinsics.COPY_BOX, "void", *args)
             context.emitter.emit(Effect(call))
 
         if (exists := ops.lt(which, count)) is ops.TRUE:

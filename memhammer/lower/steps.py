@@ -225,13 +225,15 @@ def _write_ahead(context: Context, step: Ahead, chosen: Chosen) -> None:
 
 
 def _write_boxes(context: Context, step: Ahead) -> None:
-    """TMA copies the tiles that are wholly inside, and the lanes copy those at an edge."""
+    """TMA copies the tiles that it can, and the lanes copy those at other edges."""
     emitter, bindings = context.emitter, {step.index: step.position}
     for work in step.works:
         if work not in step.boxes:
             _write(context, dataclasses.replace(step, works=(work,), boxes={}))
             continue
-        inside = scalar(context, work.variants[0].condition, work.site, bindings)
+        box = step.boxes[work]
+        condition = box.condition if box.present else work.variants[0].condition
+        inside = scalar(context, condition, work.site, bindings)
         by_boxes, by_lanes = emitter.branches(
             functools.partial(boxes.copy_boxes, context, step, work),
             functools.partial(_write_ahead, context, step, [(work, work.variants[-1])]),
@@ -241,7 +243,7 @@ def _write_boxes(context: Context, step: Ahead) -> None:
         afresh = var_like("lane", lane)
         own = ops.call(intrinsics.SHUFFLE, "int32", lane, lane) % lane.extent
         by_lanes = (Let(afresh, own), *substituted(by_lanes, {lane: afresh}))
-        usable = ops.all_of([boxes.can_copy(step.boxes[work]), inside])
+        usable = ops.all_of([boxes.can_copy(box), inside])
         emitter.emit(If(usable, by_lanes, body=by_boxes))
 
 

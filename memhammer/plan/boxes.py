@@ -16,7 +16,8 @@ from memhammer.ir.offsets import global_offset
 from memhammer.ir.rewrite import join_digits, substitute, walk
 from memhammer.ir.stmt import Stmt
 from memhammer.plan import wgmma
-from memhammer.plan.steps import Ahead, Box, SharedTile, Variant
+from memhammer.plan.edges import throughout
+from memhammer.plan.steps import Ahead, Box, SharedTile, Variant, Work
 from memhammer.plan.vectors import WIDEST
 
 _MOST_ROWS = 256
@@ -28,7 +29,7 @@ def with_boxes(stmt: Stmt, panelled: Mapping[Buffer, SharedTile], scalars: Set[E
     if not isinstance(stmt, Ahead) or stmt.full is None:
         return [stmt]
     found = {
-        work: _box(work.variants[0], panelled[work.nest.buffer], scalars)
+        work: _with_edge(_box(work.variants[0], panelled[work.nest.buffer], scalars), work)
         for work in stmt.works
         if work.nest.buffer in panelled
     }
@@ -63,6 +64,26 @@ def _box(variant: Variant, tile: SharedTile, scalars: Set[Expr]) -> Box | None:
             size = dtypes.size(read.buffer.dtype)
             return Box(place, offset, down, along, rows, columns, stride * size)
     return None
+
+
+def _with_edge(box: Box | None, work: Work) -> Box | None:
+    """A guard that only cuts off the last rows, for zeros, is one that TMA can apply itself."""
+    general = work.variants[-1]
+    nest, value = general.nest, general.nest.value
+    if not box or nest.guard is not ops.TRUE or value.op != "select":
+        return box
+    axes = _axes_at(nest, box.place)
+    if not axes or not general.fills_itself(value):
+        return box
+    guards = ops.conjuncts(value.args[0])
+    for guard in (g for g in guards if g.op in ("lt", "le") and throughout(g, nest)):
+        left, right = (ops.cast(substitute(side, axes), "int64") for side in guard.args)
+        present = join_digits(right - left + int(guard.op == "le")) + widened(box.down)
+        others = [throughout(other, nest) for other in guards if other is not guard]
+        if present.vars.isdisjoint((box.down, box.along)) and all(others):
+            condition = ops.all_of(filter(None, others))
+            return dataclasses.replace(box, present=present, condition=condition)
+    return box
 
 
 def _split(index: Expr, size: int) -> tuple[Expr, Expr]:

@@ -21,7 +21,7 @@ def interior(nest: Nest) -> tuple[Expr, Nest] | None:
     conditions: list[Expr] = []
     settled: dict[Expr, Expr] = {}
     for comparison in dict.fromkeys(expected):
-        always = _throughout(comparison, nest)
+        always = throughout(comparison, nest)
         if always and always is not ops.FALSE:
             conditions.append(always)
             settled |= {comparison: ops.TRUE, ops.negate(comparison): ops.FALSE}
@@ -31,7 +31,7 @@ def interior(nest: Nest) -> tuple[Expr, Nest] | None:
     return ops.all_of(conditions), dataclasses.replace(simpler, indices=nest.indices)
 
 
-def _throughout(comparison: Expr, nest: Nest) -> Expr | None:
+def throughout(comparison: Expr, nest: Nest) -> Expr | None:
     if comparison.op not in ("lt", "le") or comparison.args[0].dtype not in dtypes.INDEX_TYPES:
         return None
     # The test runs outside every guard, so it may only read what is surely there.

@@ -118,6 +118,8 @@ class Box:
     rows: int
     columns: int
     stride: Expr  # bytes from one row to the next
+    present: Expr | None = None  # if given, the tile's rows from this one on are zeros
+    condition: Expr = ops.TRUE  # what must then hold besides
 
 
 @dataclass(frozen=True, eq=False)

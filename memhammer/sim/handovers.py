@@ -19,7 +19,7 @@ from memhammer.sim.machine import Machine
 from memhammer.sim.memory import Access, GlobalBuffer
 from memhammer.sim.probes import ProbeLog
 from memhammer.sim.threads import Threads
-from memhammer.sim.values import Array, Mask
+from memhammer.sim.values import Array, Mask, numpy_type
 
 MBARRIER_STEPS = (
     intrinsics.MBARRIER_INIT,
@@ -234,16 +234,19 @@ class CohortMachine(Machine):
         threads, tile = self.threads, target.value
         active = threads.check_together(mask, threads.wave_size, "a box is copied by a whole wave")
         waves, size = np.flatnonzero(active), dtypes.size(tile.dtype)
-        place, start, stride = (
+        place, start, stride, missing = (
             threads.by_wave(self._value(expr, mask))[waves, :1].astype(np.int64)
-            for expr in (target.args[0], source.args[0], shape[0])
+            for expr in (target.args[0], source.args[0], shape[0], shape[3])
         )
         width = shape[2].value
         row, column = (x.ravel() for x in np.indices((shape[1].value, width // _VECTOR)))
         rows = np.repeat(waves * threads.wave_size, row.size)
         offsets = start + (row * stride + column * _VECTOR) // size
-        read = Access(threads, source.value, rows, offsets.ravel(), _VECTOR // size)
-        data = self.memory[source.value].read(read, self.epochs)
+        there = (row < shape[1].value - missing).ravel()
+        read = Access(threads, source.value, rows[there], offsets.ravel()[there], _VECTOR // size)
+        data = np.zeros((len(rows), read.width), numpy_type(tile.dtype))
+        if there.any():
+            data[there] = self.memory[source.value].read(read, self.epochs)
         address = tile.offset + place * size + row * width + column * _VECTOR
         misplaced = np.repeat(address[:, 0] % (8 * width) != 0, row.size)
         address ^= (address >> 7 & width // _VECTOR - 1) << 4
