@@ -46,6 +46,16 @@ def llvm_type(dtype: str) -> str:
     return scalar if count == 1 else f"<{count} x {scalar}>"
 
 
+def _short_reciprocal(left: Expr, right: Expr) -> tuple[int, int] | None:
+    """(factor, shift) that divide a small index within 32 bits. LLVM, which does not know the
+    range, would take the upper half of a 64-bit product."""
+    if left.dtype != "int32" or left.lo < 0 or not right.is_const or right.value < 1:
+        return None
+    shift = (left.hi * right.value).bit_length()
+    factor = -(-(1 << shift) // right.value)
+    return (factor, shift) if shift < 31 and left.hi * factor < 1 << 31 else None
+
+
 class Arithmetic:
     def __init__(self) -> None:
         self.lines: list[str] = []
@@ -168,6 +178,8 @@ class Arithmetic:
             return self.make(a.type, f"and {a}, {right.value - 1}" if remainder else shift)
         if right.lo <= 0 <= right.hi:  # a guarded division is computed in all lanes
             b = self.choose(self.make("i1", f"icmp eq {b}, 0"), Value(b.type, "1"), b)
+        if not remainder and (short := _short_reciprocal(left, right)):
+            return self.integer("lshr", self.integer("mul", a, short[0]), short[1])
         if left.lo >= 0 and right.lo >= 0:
             return self.make(a.type, f"{'urem' if remainder else 'udiv'} {a}, {b.name}")
         quotient, rest = (self.make(a.type, f"{name} {a}, {b.name}") for name in ("sdiv", "srem"))

@@ -128,7 +128,9 @@ def _with_plain_target(nest: Nest) -> Iterator[Stmt]:
     if nest.reduced_axes:
         atomic = as_atomic(nest) if nest.site.atomic else None
         update = atomic[0] if atomic else as_reduction(nest)
-        assert update, "only a reduction may have an axis that its target lacks"
+        if update is None:  # its guard lets only one point along those axes store
+            yield _in_order(nest)
+            return
         op, contribution = update
         nest = dataclasses.replace(nest, reduce=among_contributions(op), value=contribution)
         if not nest.buffer.in_registers:

@@ -16,6 +16,7 @@ from memhammer.ir.lowered import ARCH, COHORTS, SIGNATURE, symbols_of
 from memhammer.ir.stmt import Alloc, Body, Effect, For, Function, Let
 from memhammer.lower.context import Context
 from memhammer.lower.fusion import fuse_multiply_adds
+from memhammer.lower.hoisting import hoist_divisions
 from memhammer.lower.naming import name_common_values, without_unused
 from memhammer.lower.roles import cohorts, launched_waves
 from memhammer.lower.rounding import round_exponentials_up
@@ -63,7 +64,7 @@ def as_kernel(
     waits = [Effect(ops.call(intrinsics.AWAIT_STREAM, "void"))] * early
     body, probe_attrs = probes.stores_as_calls((*waits, *body))
     body = round_exponentials_up(body, arch)
-    body = fuse_multiply_adds(name_common_values(without_unused(body)))
+    body = fuse_multiply_adds(name_common_values(tuple(hoist_divisions(without_unused(body)))))
     for thread, index in reversed(list(indices.items())):
         body = (For(index, const(index.extent), thread, body=body),)
     for thread, (index, extent) in reversed(list(kernel.grid.items())):

@@ -61,7 +61,8 @@ def _counter(context: Context, step: RunningCount) -> Expr:
 
 def write_count(context: Context, step: RunningCount) -> None:
     emitter, counter, period = context.emitter, _counter(context, step), step.var.extent
-    emitter.emit(Let(step.var, emitter.read(counter)))
+    # The remainder changes nothing, but spares the loop signed divisions.
+    emitter.emit(Let(step.var, emitter.read(counter) % period))
     added = ops.binary("max", scalar(context, step.step, step.site), 0) % period
     emitter.write(counter, (step.var + ops.cast(added, "int32")) % period)
     emitter.save({counter.value})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator
@@ -88,13 +89,10 @@ def _store_vectors(context: Context, work: Work, variant: Variant, evaluator: Ev
         buffer, offset, guard = evaluator.place(write, batch, first)
         if guard is ops.FALSE:
             continue
-        along = (
-            [{**first, write.axis: first[write.axis] + i} for i in range(write.width)]
-            if write.axis
-            else [first]
-        )
-        values = [evaluator.value(variant.nest.value, batch, point) for point in along]
-        vector = ops.pack(values[::-1] if write.backwards else values)
+        if guard is not ops.TRUE and _gathers_from_shared(work, variant):
+            _store_gathered(evaluator, batch, first, guard, buffer, offset)
+            continue
+        vector = _vector(evaluator, batch, first)
         store: Stmt = Store(buffer, (offset,), vector)
         if work.atomic:
             args = ops.address(buffer, offset), vector, ATOMIC_OPS.index(work.atomic)
@@ -103,6 +101,63 @@ def _store_vectors(context: Context, work: Work, variant: Variant, evaluator: Ev
         if len(pending) == _IN_FLIGHT:
             _emit_guarded(context, pending)
     _emit_guarded(context, pending)
+
+
+def _vector(evaluator: Evaluator, batch: Batch, first: dict[Expr, int]) -> Expr:
+    write = evaluator.variant.write
+    assert write
+    along = (
+        [{**first, write.axis: first[write.axis] + i} for i in range(write.width)]
+        if write.axis
+        else [first]
+    )
+    values = [evaluator.value(evaluator.variant.nest.value, batch, point) for point in along]
+    return ops.pack(values[::-1] if write.backwards else values)
+
+
+def _gathers_from_shared(work: Work, variant: Variant) -> bool:
+    """Whether each stored vector is put together from single elements of another tile."""
+    assert variant.write
+    reads, target = variant.reads.values(), variant.write.buffer
+    singles = all(a.buffer.scope == "shared" and a.width == 1 for a in reads)
+    return (
+        singles
+        and bool(reads)
+        and target.scope == "global"
+        and variant.write.width > 1
+        and not (work.map.layout or work.atomic)
+    )
+
+
+def _store_gathered(
+    evaluator: Evaluator,
+    batch: Batch,
+    first: dict[Expr, int],
+    guard: Expr,
+    buffer: Buffer,
+    offset: Expr,
+) -> None:
+    """One branch for the vector, in place of one for each element's read."""
+    variant, emitter = evaluator.variant, evaluator.context.emitter
+    known = ops.conjuncts(variant.nest.guard)
+    reads = {
+        element: dataclasses.replace(
+            a, guard=ops.all_of(g for g in ops.conjuncts(a.guard) if g not in known)
+        )
+        for element, a in variant.reads.items()
+    }
+    within = Evaluator(
+        evaluator.context,
+        evaluator.site,
+        dataclasses.replace(variant, reads=reads),
+        evaluator.work,
+        evaluator.bindings,
+    )
+
+    def store() -> None:
+        emitter.emit(Store(buffer, (offset,), _vector(within, Batch(batch.start), first)))
+
+    emitter.emit(If(guard, body=emitter.branches(store)[0]))
 
 
 def copy_directly(context: Context, variant: Variant, source: Expr, evaluator: Evaluator) -> None:

@@ -156,7 +156,8 @@ def lay_out(
     unit = max((access.width for access in accesses), default=1)
     shape[inner] = -(-shape[inner] // unit) * unit
     panel = shape[inner] & -shape[inner]
-    layout = Layout.dense(shape, inner, panel if panel * size >= vectors.WIDEST else None)
+    has_panels = panel * size >= vectors.WIDEST and math.prod(shape) > shape[inner]
+    layout = Layout.dense(shape, inner, panel if has_panels else None)
     hot = [(a, d) for w, d in works.items() for a in w.variants[0].accesses if a.buffer is tile]
     probes = [probe(a, threads, arch, _LOOP_WEIGHT**depth) for a, depth in hot if tile.shape]
     search = BankSearch(probes, max(unit, BANK_BYTES // size), size)

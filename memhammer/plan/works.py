@@ -144,6 +144,9 @@ class Dealer:
         other, across, width = turned
         word = BANK_BYTES // dtypes.size(other.dtype)
         runs[across] = min(width, max(_share(nest, size) // runs[lead], word, 1))
+        if runs[across] == 1 and len(order) > 2:  # nothing is turned, so follow global memory
+            digits = [Digit(axis, axis.extent // runs[axis], runs[axis]) for axis in order]
+            return digit_map(digits, runs, nest.team, self.threads)
         line = _LINE_BYTES // dtypes.size(sides[0][0].dtype) // runs[lead]
         first = (
             math.gcd(line, lead.extent // runs[lead])

@@ -33,6 +33,11 @@ def tinygrad_emulator() -> ModuleType:
     # Its steps of a division lose tiny numerators, so the last step divides afresh.
     listed, division = emu.get_pcode, "D0.f32 = 32'F(64'F(S2.f32) / 64'F(S1.f32))"
     emu.get_pcode = lambda op: division if op.name.startswith("V_DIV_FIXUP_F32") else listed(op)
+    # It takes any instruction before an f8f6f4 MFMA for that one's scales, which we never load.
+    decode = emu.decode_inst
+    emu.decode_inst = lambda raw, arch: decode(
+        bytes(raw[:8]) + bytes(8) if arch == "cdna" else raw, arch
+    )
     # It would flush subnormals in every instruction.
     emu.flushing, emu._MXCSRContext = emu._MXCSRContext, contextlib.nullcontext
     return emu
