@@ -10,7 +10,9 @@ from typing import Any
 import memhammer as mh
 from memhammer.layout import Layout
 from memhammer.problems import PermuteProblem
+from memhammer.schedules.tiles import permute_runs
 from memhammer.schedules.tiles.permute import Dim, PermuteTiles, Recipe, cut
+from memhammer.schedules.tiles.permute_runs import Runs, RunTiles
 from memhammer.views import View, as_view, buffers
 
 _LARGEST_WORD = 8  # bytes
@@ -25,6 +27,13 @@ def _program(arch: str, recipe: Recipe, tiles: PermuteTiles) -> Any:
     if recipe.loads > 1 and not recipe.drift:
         return programs.transpose(recipe, tiles)
     return programs.transpose_unaligned(recipe, tiles)
+
+
+@mh.define("memhammer.permute_runs", version=1, stable=True)
+def _runs_program(arch: str, runs: Runs, tiles: RunTiles) -> Any:
+    from memhammer.kernels._permute.runs import copy_runs
+
+    return copy_runs(runs, tiles)
 
 
 def _backward(gradient: Any, x: Any, order: Sequence[int], *, out: None) -> list[Any]:
@@ -99,12 +108,29 @@ def _launch(
     dims = [Dim(n, read * words, write * words) for n, read, write in paired] + [Dim(words, 1, 1)]
     firsts = [source.origin * words, target.origin * words]
     read, write = (math.gcd(a // word, first) for a, first in zip(alignments, firsts, strict=True))
-    recipe, tiles, dims = cut(arch, dims, word, (read, write))
+    recipe, tiles, axes = cut(arch, dims, word, (read, write))
     key = None
     if target.canonical() == Layout.ordered(target.shape).canonical():  # as a key assumes
         key = PermuteProblem(dtype, source.reshape([math.prod(source.shape)])).key
+    is_aligned = min(alignments) == permute_runs.VECTOR_BYTES
+    is_bundled = _program.bundled(
+        arch, _program.version, lambda _: (recipe,), key=key, default=tiles
+    )
+    if is_aligned and permute_runs.suits(dims, word) and not is_bundled:
+        return _launch_runs(arch, dims, word, key and f"runs {key}")
     program, _ = _program.choose(arch, lambda _: (recipe,), key=key, default=tiles)
-    return program, firsts + [number for dim in dims for number in dim]
+    return program, firsts + [number for dim in axes for number in dim]
+
+
+def _launch_runs(arch: str, dims: list[Dim], word: int, key: str | None) -> tuple[Any, list[int]]:
+    def cut_for(tiles: RunTiles) -> tuple[Runs, list[Dim]]:
+        return permute_runs.cut_into_runs(dims, word, tiles)
+
+    default = permute_runs.run_tiles(arch)
+    program, tiles = _runs_program.choose(
+        arch, lambda tiles: cut_for(tiles)[:1], key=key, default=default
+    )
+    return program, [number for dim in cut_for(tiles)[1] for number in dim]
 
 
 def _paired(source: Layout, target: Layout) -> list[Dim] | None:

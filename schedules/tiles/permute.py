@@ -87,7 +87,7 @@ class Cut(NamedTuple):
 
 def cut(arch: str, dims: Sequence[Dim], word: int, alignments: tuple[int, int]) -> Cut:
     """`alignments` are those of the source's and the target's first element, in elements."""
-    batch = _merged(dims) or [Dim(1, 1, 1)]
+    batch = merged(dims) or [Dim(1, 1, 1)]
     written = batch[-1]
     read = min(reversed(batch), key=lambda dim: abs(dim.source) or math.inf)
     vector = min(
@@ -106,7 +106,7 @@ def cut(arch: str, dims: Sequence[Dim], word: int, alignments: tuple[int, int]) 
     down, across = _extent(rows), _extent(columns)
     large = down * across * _extent(batch) >= _LARGE
     if large and down * across <= _THREADS:  # too few elements to keep a workgroup busy
-        return _straight(_merged(dims)[:-1], written, word, 1, waves)
+        return _straight(merged(dims)[:-1], written, word, 1, waves)
     height, width = _narrowed(*sides, down, across, vector)
     if large and (height, width) == sides:
         height, width = _fitted(height, down), _fitted(width, across)
@@ -144,14 +144,14 @@ def _cut(axes: Sequence[list[Dim]], word: int, tiles: PermuteTiles, **accesses: 
     return Cut(recipe, tiles, list(itertools.chain(*axes)))
 
 
-def _merged(dims: Sequence[Dim]) -> list[Dim]:
+def merged(dims: Sequence[Dim]) -> list[Dim]:
     """In the target's order, outermost first, and joined where both sides continue."""
-    merged: list[Dim] = []
+    joined: list[Dim] = []
     for dim in sorted((dim for dim in dims if dim.size > 1), key=lambda dim: -abs(dim.target)):
-        if merged and merged[-1][1:] == (dim.size * dim.source, dim.size * dim.target):
-            dim = dim._replace(size=dim.size * merged.pop().size)
-        merged.append(dim)
-    return merged
+        if joined and joined[-1][1:] == (dim.size * dim.source, dim.size * dim.target):
+            dim = dim._replace(size=dim.size * joined.pop().size)
+        joined.append(dim)
+    return joined
 
 
 def _vector(inner: Dim, strides: list[int], step: int, alignment: int) -> int:

@@ -6,6 +6,7 @@ import torch
 import memhammer as mh
 from memhammer import kernels
 from memhammer.schedules.tiles import permute as permute_tiles
+from memhammer.schedules.tiles import permute_runs
 from tests.support import ARCHS, emulator
 from tests.views.random_views import factors, step
 
@@ -84,6 +85,31 @@ def test_large_batches_of_small_matrices_get_small_tiles(shape, monkeypatch):
     monkeypatch.setattr(permute_tiles, "_LARGE", 1)
     launch = permuted(noise(shape), (0, 2, 1))
     assert launch.lds_conflicts == 0 and launch.grid[0] <= 3
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_runs_of_random_shapes(seed, monkeypatch):
+    monkeypatch.setattr(permute_runs, "_LARGE_IF_SHORT", 1)
+    monkeypatch.setattr(permute_runs, "_LARGE", 1)
+    monkeypatch.setattr(permute_runs, "run_tiles", lambda _: permute_runs.RunTiles(2, 1024))
+    rng = np.random.default_rng(seed)
+    shape = rng.choice([2, 3, 5, 6, 19], rng.integers(1, 4)).tolist()
+    shape.insert(rng.integers(len(shape) + 1), 3000 // int(np.prod(shape)) + 2)
+    x = noise([*shape[:-1], shape[-1] + seed % 2], f"u{1 << seed % 3}")[..., : shape[-1]]
+    order = np.roll(range(len(shape)), 1 + seed % (len(shape) - 1))
+    assert "'store_ends'" in str(permuted(x, order, ARCHS[seed % 3]).report)
+
+
+@pytest.mark.parametrize(
+    ("shape", "order"), [((8, 3, 225, 225), (0, 2, 3, 1)), ((99999, 6), (1, 0))]
+)
+def test_short_dimensions_move_as_whole_vectors(shape, order):
+    text = launch_for(shape, order).assembly
+    assert "_load_dwordx4" in text and "_store_dwordx4" in text
+
+
+def test_runs_as_machine_code():
+    permuted(noise((3, 22001)), (1, 0), "gfx942", emulator())
 
 
 def test_both_sides_move_whole_vectors():
