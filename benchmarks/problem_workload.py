@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from memhammer.benchmarks.workloads import Workload, shrunk
 from memhammer.layout import Layout
-from memhammer.problems import ConvProblem, GemmProblem, PermuteProblem, Problem
+from memhammer.problems import AttentionProblem, ConvProblem, GemmProblem, PermuteProblem, Problem
 from memhammer.runtime.tensors import item_size
 
 
@@ -29,6 +29,8 @@ class Keyed(Workload):
             return replace(self, problem=_small_gemm(problem))
         if isinstance(problem, ConvProblem):
             return replace(self, problem=_small_convolution(problem))
+        if isinstance(problem, AttentionProblem):
+            return replace(self, problem=_small_attention(problem))
         return replace(self, problem=_small_permute(problem))
 
 
@@ -53,6 +55,15 @@ def _small_convolution(p: ConvProblem) -> ConvProblem:
     result = p.result_shape(x, weight, p.stride, p.padding, p.dilation, groups)
     image, filters, output = map(_packed, [x, weight, result], p.layouts)
     return replace(p, input=image, filter=filters, output=output, groups=groups)
+
+
+def _small_attention(p: AttentionProblem) -> AttentionProblem:
+    group = p.q.shape[0] // p.k.shape[0]
+    q, k, v, output = (
+        _packed((heads, shrunk(layout.shape[1], 256), layout.shape[2]), layout)
+        for heads, layout in zip((group, 1, 1, group), p.layouts, strict=True)
+    )
+    return replace(p, q=q, k=k, v=v, output=output)
 
 
 def _small_permute(p: PermuteProblem) -> PermuteProblem:

@@ -86,12 +86,30 @@ def _quantized(workload: _Quantized, inputs: Inputs) -> Trial:
     )
 
 
+class _Scaled(_Fixed):
+    """A product of 8-bit factors, with a scale for each row."""
+
+
+@make_trial.register
+def _scaled(workload: _Scaled, inputs: Inputs) -> Trial:
+    kind = torch.int8 if workload.name == "int8" else torch.float8_e4m3fn
+    a, b = (torch.randint(-7, 8, (rows, 2 * _SIZE)).to(kind) for rows in (_QUERIES, _KEYS))
+    scale = torch.rand(_QUERIES, 1)
+    expected = (a.float() @ b.float().T * scale).to(inputs.device)
+    a, b, scale = (tensor.to(inputs.device) for tensor in (a, b, scale))
+    return Trial({OURS: lambda _: kernels.gemm(a, b.T, a_scale=scale)}, matching(lambda: expected))
+
+
 SMALL = (
     Permute("permute", "transpose", "float32", (70, 132), (1, 0)),
     Permute("permute", "odd", "float16", (3, 33, 65), (2, 0, 1)),
+    Permute("permute", "short", "float16", (3, 22001), (1, 0)),
     Gemm("gemm", "float16", "float16", 100, 136, 72),
     Gemm("gemm", "bfloat16-transposed", "bfloat16", 128, 128, 128, b_transposed=True),
     Gemm("gemm", "float32", "float32", 40, 48, 56),
+    Gemm("gemm", "split-k", "float16", 3, 32, 4096, b_transposed=True),
+    _Scaled("gemm", "fp8", "bfloat16"),
+    _Scaled("gemm", "int8", "bfloat16"),
     Convolution("conv", "3x3", "float16", 1, 16, 9, 32, 3, padding=1),
     Attention("prefill", "ragged", "bfloat16", 4, 1, 128, [(1, 40, 150), (1, 1, 70)]),
     Attention("prefill", "window", "float16", 1, 1, 64, [(1, 70, 200)], window=48, softcap=5.0),

@@ -12,17 +12,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import memhammer as mh
-from memhammer.kernels._gemm.implicit_gemm import (
-    Coordinate,
-    Epilogue,
-    Matrix,
-    bias_view,
-    checked_epilogue,
-    prepare_product,
-)
+from memhammer.kernels._gemm import finishing
+from memhammer.kernels._gemm.description import Coordinate, Formula, Matrix, Task
+from memhammer.kernels._gemm.direct_convolution import prepare_direct
+from memhammer.kernels._gemm.finishing import Epilogue
+from memhammer.kernels._gemm.implicit_gemm import Run, bundled_version_1, prepare_product
 from memhammer.kernels._gemm.launch_cache import Launch, launch
+from memhammer.kernels._permute.entry_point import permute
 from memhammer.layout import Layout
 from memhammer.problems import ConvProblem
+
+_CHANNELS_LAST = (0, 2, 3, 1)
+_WORTH_REPACKING = 1 << 22  # multiply-adds; a smaller convolution takes as long as a launch
 
 
 class _Digit(NamedTuple):
@@ -51,39 +52,102 @@ def conv2d(
     `x` is [N, C, H, W], `weight` is [K, C / groups, Y, X] and `bias` is [K], in any layout.
     `epilogue` and `out` are as for `gemm`. A new result has its channels innermost if `x` has.
     """
-    finish = checked_epilogue(epilogue)
+    finish = finishing.checked_epilogue(epilogue)
 
-    def prepare(arch: str) -> Launch:
+    def prepare(arch: str, compute_units: int) -> Launch:
         image, filters = mh.as_view(x, "x"), mh.as_view(weight, "weight")
         result = None if out is None else mh.as_view(out, "out")
+        added = None if bias is None else mh.as_view(bias, "bias")
+        dtype = finishing.result_type(image.dtype, result, finishing.makes_floats(finish, added))
         problem = ConvProblem.of(
-            image, filters, result, stride=stride, padding=padding, dilation=dilation, groups=groups
+            image,
+            filters,
+            result,
+            stride=stride,
+            padding=padding,
+            dilation=dilation,
+            groups=groups,
+            out_dtype=dtype,
         )
-        g, m, n, k = indices = _gemm_indices(problem)
-        pixels = _padded(_coordinates((g, m, k), _input_axes(problem)), problem)
-        taps = _coordinates((g, k, n), [_channel(problem), {"c": 1}, {"y": 1}, {"x": 1}])
-        outputs = _coordinates((g, m, n), [{"n": 1}, _channel(problem), {"h": 1}, {"w": 1}])
-        matrices = [
-            Matrix.of(image, image.dtype, problem.input, *pixels),
-            Matrix.of(filters, image.dtype, problem.filter, *taps),
-            Matrix.of(result, image.dtype, problem.output, *outputs),
-        ]
-        if bias is not None:
-            view = bias_view(bias, problem.output.shape[1:2], image.dtype)
-            matrices.append(Matrix.of(view, image.dtype, view.layout.canonical(), outputs[1]))
-        batch, rows, columns, depth = (math.prod(d.size for d in index) for index in indices)
-        sizes = batch, rows, columns, depth
-        run = prepare_product("conv2d", sizes, matrices, finish, arch, problem.key)
-        return Launch(run, _with_usual_strides(problem.output))
+        if added is not None:
+            added = finishing.bias_view(added, problem.output.shape[1:2], image.dtype)
+        task = _as_product(problem, (image, filters, result, added), finish)
+        run = (
+            bundled_version_1(task, arch)
+            or prepare_direct(problem, task, arch)
+            or _prepare_repacked(problem, task, (result, added), arch, compute_units)
+            or prepare_product(task, arch, compute_units)
+        )
+        return Launch(run, _with_usual_strides(problem.output), dtype)
 
     options = finish, repr((stride, padding, dilation, groups))
     return launch(prepare, ("x", "weight", "out", "bias"), (x, weight, out, bias), options)
 
 
+def _prepare_repacked(
+    problem: ConvProblem,
+    task: Task,
+    others: Sequence[mh.View | None],
+    arch: str,
+    compute_units: int,
+) -> Run | None:
+    """Gathering single elements, once for each tap and tile, costs more than a copy that puts the
+    channels innermost. None if no copy would help. `others` are the result and the bias."""
+    image, filters = task.matrices["a"], task.matrices["b"]
+    is_small = math.prod(task.sizes) < _WORTH_REPACKING
+    if is_small or problem.dtype == "float32" or problem.filter.shape[1] % image.vector:
+        return None
+    if image.is_wide and filters.is_wide:
+        return None
+    seen, stride = problem.input, problem.stride
+    is_pointwise = problem.filter.shape[2:] == (1, 1) and problem.padding == (0, 0)
+    if is_pointwise and not (image.is_wide or seen.is_nested or seen.origin):
+        for dim, step in zip((2, 3), stride, strict=True):  # only the pixels that are read
+            seen = seen.select(dim, range(0, seen.shape[dim], step))[0]
+        stride = (1, 1)
+    sources = [None if image.is_wide else seen, None if filters.is_wide else problem.filter]
+    x, weight = (
+        Layout.ordered(source.shape, _CHANNELS_LAST) if source else kept
+        for source, kept in zip(sources, problem.layouts, strict=False)
+    )
+    packed = dataclasses.replace(problem, input=x, filter=weight, stride=stride)
+    packed_task = _as_product(packed, (None, None, *others), task.epilogue)
+    product = prepare_product(dataclasses.replace(packed_task, key=task.key), arch, compute_units)
+
+    def run(*memory: Any) -> None:
+        inputs = [
+            permute(mh.View(flat, source), _CHANNELS_LAST).reshape(-1) if source else flat
+            for flat, source in zip(memory, sources, strict=False)
+        ]
+        product(*inputs, *memory[2:])
+
+    return run
+
+
+def _as_product(
+    problem: ConvProblem, views: Sequence[mh.View | None], epilogue: str | Formula | None
+) -> Task:
+    """`views` are the input, the filters, any given result and any bias."""
+    image, filters, result, bias = views
+    g, m, n, k = indices = _gemm_indices(problem)
+    pixels = _padded(_coordinates((g, m, k), _input_axes(problem)), problem)
+    taps = _coordinates((g, k, n), [_channel(problem), {"c": 1}, {"y": 1}, {"x": 1}])
+    outputs = _coordinates((g, m, n), [{"n": 1}, _channel(problem), {"h": 1}, {"w": 1}])
+    matrices = {
+        "a": Matrix.of(image, problem.dtype, problem.input, *pixels),
+        "b": Matrix.of(filters, problem.dtypes[1], problem.filter, *taps),
+        "out": Matrix.of(result, problem.out_dtype, problem.output, *outputs),
+    }
+    if bias is not None:
+        matrices["bias"] = Matrix.of(bias, bias.dtype, bias.layout.canonical(), outputs[1])
+    batch, rows, columns, depth = (math.prod(d.size for d in index) for index in indices)
+    return Task("conv2d", problem.key, (batch, rows, columns, depth), matrices, epilogue)
+
+
 def _with_usual_strides(output: Layout) -> Layout:
     """A problem gives a dimension of size 1 the stride 0, which would look odd on a new tensor."""
     channels_last = output.strides[1][-1] == 1
-    return Layout.ordered(output.shape, (0, 2, 3, 1) if channels_last else None)
+    return Layout.ordered(output.shape, _CHANNELS_LAST if channels_last else None)
 
 
 def _gemm_indices(problem: ConvProblem) -> tuple[list[_Digit], ...]:

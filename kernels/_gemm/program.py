@@ -1,176 +1,176 @@
-"""The product behind GEMM and convolution: naive blocks, then a schedule."""
+"""The tiled product behind GEMM and convolution."""
 
-from collections.abc import Callable, Sequence
+import math
 from typing import Any
 
-import tvm
-import tvm_ffi
-from tvm import tirx
-from tvm.s_tir import Schedule
+from tvm import DataType
 from tvm.script import tirx as T
-from tvm.sym import Analyzer
 
-from memhammer.kernels._gemm.implicit_gemm import Formula, Given, Operand, Product
-from memhammer.layout import Layout
-from memhammer.schedules import read_at, write_at
+from memhammer.kernels._gemm.description import Product
+from memhammer.kernels._gemm.elements import Elements
+from memhammer.kernels._gemm.tiling import Origin, Tiling, store_if
 from memhammer.schedules.tiles.gemm import GemmTiles
 
-_ACTIVATIONS: dict[str | None, Callable[[Any], Any]] = {
-    None: lambda x: x,
-    "relu": lambda x: T.if_then_else(x < 0, T.float32(0), x),  # unlike max, this keeps a NaN
-    "gelu": lambda x: x * 0.5 * (1 + T.erf(x * 0.5**0.5)),
-    "silu": lambda x: x / (1 + T.exp(-x)),
-}
+_LINE_BYTES = 128  # of each row of the result that a wave stages at a time
 
 
-def scheduled_product(product: Product, tiles: GemmTiles) -> Any:
-    numbers = _Numbers(product)
-    sch = Schedule(_naive(product, numbers))
-    multiply = sch.get_sblock("multiply")
-    g, i, j, k = sch.get_loops(multiply)
-    bands = [None, product.band] if product.band else [1, None]
-    band, i_tile, i_wave, row = sch.split(i, [*bands, tiles.waves, tiles.rows])
-    j_tile, j_wave, column = sch.split(j, [None, tiles.column_waves, tiles.columns])
-    k_step, k_inner = sch.split(k, [None, tiles.depth])
-    sch.reorder(g, band, j_tile, i_tile, j_wave, i_wave, k_step, row, column, k_inner)
-    sch.bind(j_wave, "threadIdx.z")
-    sch.bind(i_wave, "threadIdx.y")
-    for index, gather in enumerate(("gather_a", "gather_b")):
-        read_at(sch, k_step, multiply, index, "shared")
-        sch.compute_inline(sch.get_sblock(gather))
-    if numbers.move_along_k():
-        sch.annotate(k_step, "num_stages", tiles.stages)
-    scope = "local" if product.a.dtype == "float32" else "wmma.accumulator"
-    copy = write_at(sch, i_wave, multiply, 0, scope)
-    finish = sch.get_sblock("finish")
-    # Beside all the sums, registers have no room for a bias that is loaded under a guard.
-    n = product.sizes[2]
-    early = not product.bias or (n.unit if isinstance(n, Given) else n) % tiles.shape[1] == 0
-    if early:
-        sch.reverse_compute_inline(finish)
-    # A lane holds few neighbours, so the result passes through shared memory for wide stores.
-    write_at(sch, i_tile, copy, 0, "shared")
-    if not early:
-        sch.reverse_compute_inline(finish)
-    sch.reverse_compute_inline(sch.get_sblock("scatter"))
-    sch.bind(sch.fuse(g, band, j_tile, i_tile, preserve_unit_iters=True), "blockIdx.x")
-    func = sch.mod["main"]
-    positive = T.assume(tirx.all(*(count > 0 for count in numbers.counts)))
-    return func.with_body(tirx.SeqStmt([tirx.Evaluate(positive), func.body]))
+class _Tiles(Tiling):
+    """A tile's rows run along M and its columns along N, or the reverse if it is transposed."""
+
+    def __init__(self, product: Product, tiles: GemmTiles) -> None:
+        super().__init__(Elements(product))
+        self.transposed, self.sides = tiles.transposed, dict(zip("mnk", tiles.shape, strict=True))
+        self.steps = T.ceildiv(self.sizes["k"], self.sides["k"])
+
+    def factor(self, side: int, origin: Origin, index: Any, k: Any) -> Any:
+        """An element of the factor that the tile's rows (side 0) or columns (side 1) come from."""
+        g, m, n = origin
+        if side == self.transposed:
+            return self.elements.read("a", g, m + index, k, guards=self._guards(m=m + index, k=k))
+        return self.elements.read("b", g, k, n + index, guards=self._guards(n=n + index, k=k))
+
+    def store_result(
+        self, origin: Origin, row: Any, column: Any, value: Any, is_finished: bool
+    ) -> None:
+        (g, top, left), (down, across) = origin, self._as_m_and_n(row, column)
+        m, n = top + down, left + across
+        value = value if is_finished else self.elements.finished(value, g, m, n)
+        self.store(self._guards(m=m, n=n), g, m, n, value)
+
+    def store_part(self, origin: Origin, part: Any, row: Any, column: Any, value: Any) -> None:
+        (_, top, left), (m, n) = origin, self._as_m_and_n(row, column)
+        place = (part * self.sides["m"] + m) * self.sides["n"] + n
+        store_if(self._guards(m=top + m, n=left + n), self.partials, place, value)
+
+    def _as_m_and_n(self, row: Any, column: Any) -> tuple[Any, Any]:
+        return (column, row) if self.transposed else (row, column)
+
+    def _guards(self, **indices: Any) -> list[Any]:
+        ragged = (axis for axis in indices if not self.elements.is_multiple(axis, self.sides[axis]))
+        return [indices[axis] < self.sizes[axis] for axis in ragged]
 
 
-def _naive(product: Product, numbers: "_Numbers") -> Any:
-    A, B, C, Bias = product.a, product.b, product.c, product.bias or product.c
-    chosen = product.epilogue
-    epilogue = _function(chosen) if isinstance(chosen, Formula) else _ACTIVATIONS[chosen]
-    probe = T.cast(epilogue(tirx.Var("total", "float32")), "float32")
-    is_constant = not tirx.analysis.undefined_vars(probe)
-    G, M, N, K = map(numbers.value, product.sizes)
+def tiled_product(product: Product, tiles: GemmTiles) -> Any:
+    """The first `whole` jobs are whole tiles. Each later one is a part of a tile's sum over K."""
+    WAVES, ROWS, COLUMNS, DEPTH = tiles.waves, tiles.rows, tiles.columns, tiles.depth
+    ACROSS, DEEP = tiles.column_waves, tiles.depth_waves
+    HEIGHT, WIDTH, STEP = WAVES * ROWS, ACROSS * COLUMNS, DEEP * DEPTH
+    SUM = product.sum_type
+    row_type, column_type = (product.a.dtype, product.b.dtype)[:: -1 if tiles.transposed else 1]
+    scope = "local" if row_type == "float32" else "wmma.accumulator"
+    # Beside all the sums, registers have no room for a bias or scales.
+    finishes_early = DEEP == 1 and len(product.operands) == 3
+    staged_type = product.c.dtype if finishes_early else SUM
+    CHUNK = math.gcd(_LINE_BYTES * 8 // DataType(staged_type).bits, COLUMNS)
 
-    def finished(total: Any, bias_memory: Any, *indices: Any) -> Any:
-        if product.bias:
-            total += T.float32(numbers.element(bias_memory, Bias, indices))
-        value = T.cast(epilogue(total), C.dtype)
-        # The schedule needs the result to follow from the sum, even under a constant epilogue.
-        return T.Select(total < 0, value, value) if is_constant else value
+    def staged(t: _Tiles, total: Any) -> Any:
+        return t.elements.finished(total) if finishes_early else total
 
-    @T.prim_func(s_tir=True, check_well_formed=False)  # the scalars become parameters below
-    def main(a_handle: T.handle, b_handle: T.handle, out_handle: T.handle, bias_handle: T.handle):
-        T.func_attr({"global_symbol": product.name})
-        a_span, b_span, out_span, bias_span = T.int64(), T.int64(), T.int64(), T.int64()
-        a = T.match_buffer(a_handle, (a_span,), A.dtype, align=A.align)
-        b = T.match_buffer(b_handle, (b_span,), B.dtype, align=B.align)
-        out = T.match_buffer(out_handle, (out_span,), C.dtype, align=C.align)
-        bias = T.match_buffer(bias_handle, (bias_span,), Bias.dtype, align=Bias.align)
-        left = T.sblock_alloc_buffer((G, M, K), A.dtype)
-        right = T.sblock_alloc_buffer((G, K, N), B.dtype)
-        total = T.sblock_alloc_buffer((G, M, N), "float32")
-        result = T.sblock_alloc_buffer((G, M, N), C.dtype)
-        for g, i, k in T.grid(G, M, K):
-            with T.sblock("gather_a"):
-                vg, vi, vk = T.axis.remap("SSS", [g, i, k])
-                left[vg, vi, vk] = numbers.element(a, A, (vg, vi, vk))
-        for g, k, j in T.grid(G, K, N):
-            with T.sblock("gather_b"):
-                vg, vk, vj = T.axis.remap("SSS", [g, k, j])
-                right[vg, vk, vj] = numbers.element(b, B, (vg, vk, vj))
-        for g, i, j, k in T.grid(G, M, N, K):
-            with T.sblock("multiply"):
-                vg, vi, vj, vk = T.axis.remap("SSSR", [g, i, j, k])
-                with T.init():
-                    total[vg, vi, vj] = T.float32(0)
-                total[vg, vi, vj] += T.float32(left[vg, vi, vk]) * T.float32(right[vg, vk, vj])
-        for g, i, j in T.grid(G, M, N):
-            with T.sblock("finish"):
-                vg, vi, vj = T.axis.remap("SSS", [g, i, j])
-                result[vg, vi, vj] = finished(total[vg, vi, vj], bias, vg, vi, vj)
-        for g, i, j in T.grid(G, M, N):
-            with T.sblock("scatter"):
-                vg, vi, vj = T.axis.remap("SSS", [g, i, j])
-                out[numbers.offset(C, (vg, vi, vj))] = result[vg, vi, vj]
+    def gathered(sums: Any, i: Any, j: Any) -> Any:
+        return sum((sums[part, i, j] for part in range(1, DEEP)), sums[0, i, j])
 
-    tensors = list(main.params)[: 4 if product.bias else 3]
-    return tirx.PrimFunc(tensors + numbers.scalars, main.body, attrs=main.attrs)
+    @T.inline
+    def multiply(t, origin, first, steps, sums, row, column, depth):  # type: ignore[no-untyped-def]
+        stages = T.meta_var({"num_stages": tiles.stages} if t.elements.move_along_k() else {})
+        for i, j in T.grid(ROWS, COLUMNS):
+            sums[i, j] = T.cast(0, SUM)
+        for step in T.serial(steps, annotations=stages):
+            with T.sblock("step"):
+                left = T.sblock_alloc_buffer((HEIGHT, STEP), row_type, scope="shared")
+                right = T.sblock_alloc_buffer((WIDTH, STEP), column_type, scope="shared")
+                with T.sblock("load_left"):
+                    T.sblock_attr({"auto_copy": 1})
+                    for i, k in T.grid(HEIGHT, STEP):
+                        left[i, k] = t.factor(0, origin, i, (first + step) * STEP + k)
+                with T.sblock("load_right"):
+                    T.sblock_attr({"auto_copy": 1})
+                    for j, k in T.grid(WIDTH, STEP):
+                        right[j, k] = t.factor(1, origin, j, (first + step) * STEP + k)
+                with T.sblock("multiply"):
+                    for i, j, k in T.grid(ROWS, COLUMNS, DEPTH):
+                        sums[i, j] += T.cast(left[row + i, depth + k], SUM) * T.cast(
+                            right[column + j, depth + k], SUM
+                        )
 
+    @T.inline
+    def store_by_wave(t, origin, part, sums, row, column):  # type: ignore[no-untyped-def]
+        if part >= 0:
+            with T.sblock("store_part"):
+                T.sblock_attr({"auto_copy": 1})
+                for i, j in T.grid(ROWS, COLUMNS):
+                    t.store_part(origin, part, row + i, column + j, sums[i, j])
+        else:  # a lane holds few neighbours, so wide stores need a pass through shared memory
+            with T.sblock("result"):
+                chunk = T.sblock_alloc_buffer((ROWS, CHUNK), staged_type, scope="shared")
+                for c in T.unroll(COLUMNS // CHUNK):
+                    for i, j in T.grid(ROWS, CHUNK):
+                        chunk[i, j] = staged(t, sums[i, c * CHUNK + j])
+                    with T.sblock("store"):
+                        T.sblock_attr({"auto_copy": 1})
+                        for i, j in T.grid(ROWS, CHUNK):
+                            t.store_result(
+                                origin, row + i, column + c * CHUNK + j, chunk[i, j], finishes_early
+                            )
 
-def spell(epilogue: Callable[[Any], Any]) -> str:
-    total = tirx.Var("total", "float32")
-    try:
-        value = T.cast(epilogue(total), "float32")
-    except (TypeError, ValueError, AttributeError) as error:
-        cause = f"'epilogue' must be a name or a function of one TensorIR expression: {error}"
-        raise TypeError(cause) from error
-    return str(tirx.PrimFunc([total], tirx.Evaluate(value)).script())
+    @T.inline
+    def store_together(t, origin, part, waves_sums):  # type: ignore[no-untyped-def]
+        if part >= 0:
+            with T.sblock("store_part"):
+                T.sblock_attr({"auto_copy": 1})
+                for i, j in T.grid(HEIGHT, WIDTH):
+                    t.store_part(origin, part, i, j, gathered(waves_sums, i, j))
+        else:
+            with T.sblock("store"):
+                T.sblock_attr({"auto_copy": 1})
+                for i, j in T.grid(HEIGHT, WIDTH):
+                    t.store_result(origin, i, j, gathered(waves_sums, i, j), False)
 
+    @T.prim_func(s_tir=True, check_well_formed=False)
+    def main():  # type: ignore[no-untyped-def]
+        T.func_attr({"global_symbol": product.name, "early_launch": True})
+        t = T.meta_var(_Tiles(product, tiles))
+        sharing = T.meta_var(t.sharing)
+        jobs = T.meta_var(sharing.whole + sharing.split_tiles * sharing.splits)
+        for block in T.thread_binding(sharing.workgroups, thread="blockIdx.x"):
+            for turn in range(
+                T.ceildiv(jobs - block, sharing.workgroups) if tiles.persistent else 1
+            ):
+                with T.sblock("job"):
+                    waves_sums = T.sblock_alloc_buffer((DEEP, HEIGHT, WIDTH), SUM, scope="shared")
+                    job = T.meta_var(turn * sharing.workgroups + block)
+                    part: T.let = job - sharing.whole
+                    tile: T.let = T.Select(
+                        part < 0, job, sharing.whole + part % sharing.split_tiles
+                    )
+                    first: T.let = T.max(part, 0) // sharing.split_tiles * sharing.split_steps
+                    steps: T.let = T.Select(
+                        part < 0, t.steps, T.min(sharing.split_steps, t.steps - first)
+                    )
+                    place = T.meta_var(t.place(T.max(tile, 0), tiles.shape[0], tiles.shape[1]))
+                    g: T.let = place[0]
+                    m: T.let = place[1]
+                    n: T.let = place[2]
+                    for z in T.thread_binding(ACROSS * DEEP, thread="threadIdx.z"):
+                        for y in T.thread_binding(WAVES, thread="threadIdx.y"):
+                            with T.sblock("wave"):
+                                sums = T.sblock_alloc_buffer((ROWS, COLUMNS), SUM, scope=scope)
+                                row, column = T.meta_var((y * ROWS, z % ACROSS * COLUMNS))
+                                multiply(
+                                    t,
+                                    (g, m, n),
+                                    first,
+                                    steps,
+                                    sums,
+                                    row,
+                                    column,
+                                    z // ACROSS * DEPTH,
+                                )
+                                if DEEP == 1:
+                                    store_by_wave(t, (g, m, n), part, sums, row, column)
+                                else:
+                                    for i, j in T.grid(ROWS, COLUMNS):
+                                        waves_sums[z // ACROSS, row + i, column + j] = sums[i, j]
+                    if DEEP > 1:
+                        store_together(t, (g, m, n), part, waves_sums)
 
-def _function(formula: Formula) -> Callable[[Any], Any]:
-    func = tvm.script.from_source(formula.script, {"T": T})
-    return lambda total: tvm_ffi.structural_map(
-        func.body.value, (tirx.Var, lambda v: total if v.same_as(func.params[0]) else v)
-    )
-
-
-class _Numbers:
-    """The launch's scalars, and the offsets that are made of them."""
-
-    def __init__(self, product: Product) -> None:
-        self.product = product
-        sizes = zip(("batches", "m", "n", "k"), product.sizes, strict=True)
-        self.counts = [tirx.Var(name, "int32") for name, size in sizes if isinstance(size, Given)]
-        strides = range(product.scalars - len(self.counts))
-        self.scalars = self.counts + [tirx.Var(f"stride{i}", product.offset_type) for i in strides]
-
-    def value(self, number: int | Given) -> Any:
-        return self.scalars[number.position] * number.unit if isinstance(number, Given) else number
-
-    def offset(self, operand: Operand, indices: Sequence[Any]) -> Any:
-        offset = T.cast(self.value(operand.origin), self.product.offset_type)
-        for index, stride in zip(_own(operand, indices), operand.strides, strict=True):
-            wide = T.cast(index, self.product.offset_type)
-            if isinstance(stride, Layout):
-                offset += stride.offset([wide])
-            else:
-                offset += wide * self.value(stride)
-        return offset
-
-    def move_along_k(self) -> bool:
-        """If not, as when K is 1, there is nothing to load ahead."""
-        k, zero = tirx.Var("k", "int32"), T.int32(0)
-        sides = (self.product.a, (zero, zero, k)), (self.product.b, (zero, k, zero))
-        steps = (self.offset(x, at) - self.offset(x, [zero] * 3) for x, at in sides)
-        return not all(Analyzer().can_prove(step == 0) for step in steps)
-
-    def element(self, memory: Any, operand: Operand, indices: Sequence[Any]) -> Any:
-        value = memory[self.offset(operand, indices)]
-        bounds = [
-            T.And(index >= 0, index < coordinate.size)
-            for index, coordinate in zip(_own(operand, indices), operand.coordinates, strict=False)
-            if coordinate.size is not None
-        ]
-        zero = T.cast(0, operand.dtype)
-        return T.if_then_else(tirx.all(*bounds), value, zero) if bounds else value
-
-
-def _own(operand: Operand, indices: Sequence[Any]) -> list[Any]:
-    """The tensor's indices of a matrix's element."""
-    return [c.layout.offset(indices) + c.shift for c in operand.coordinates] or list(indices)
+    return main

@@ -1,4 +1,4 @@
-"""Print, build, or run and check GEMM, convolution and permute problems.
+"""Print, build, or run and check GEMM, convolution, permute and attention problems.
 
 PROBLEM is a key, a file with one key on each line, or - for standard input. rocMLIR's older forms
 are translated. Each problem's canonical key is printed. A line that is bad or unsupported is
@@ -116,14 +116,17 @@ def _build(problem: Problem, arch: str, folder: Path | None) -> str:
         _run_problem.launch(problem, _run_problem.operands(problem, filled=False))
     if not built.launches:
         return "empty, so there is nothing to build"
-    binary = built.launches[-1].binary
-    outcome = f"built for {arch}: {len(binary)} bytes"
+    binaries = dict.fromkeys(launch.binary for launch in built.launches)
+    outcome = f"built for {arch}: {' + '.join(str(len(binary)) for binary in binaries)} bytes"
     if folder is None:
         return outcome
     suffix = ".cubin" if lookup(arch).platform == "cuda" else ".hsaco"
     digest = hashlib.sha256(problem.key.encode()).hexdigest()[:12]
-    write_atomically(path := folder / f"{problem.KIND}-{digest}-{arch}{suffix}", binary)
-    return f"{outcome} in {path}"
+    numbers = [f"-{number + 1}" * (len(binaries) > 1) for number in range(len(binaries))]
+    paths = [folder / f"{problem.KIND}-{digest}{number}-{arch}{suffix}" for number in numbers]
+    for path, binary in zip(paths, binaries, strict=True):
+        write_atomically(path, binary)
+    return f"{outcome} in {', '.join(map(str, paths))}"
 
 
 def _check(problem: Problem, arch: str | None) -> str:

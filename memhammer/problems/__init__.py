@@ -1,10 +1,17 @@
-"""What a GEMM, convolution or permute computes and where its operands lie, as one string."""
+"""What a GEMM, convolution, permute or attention computes and where its operands lie, as a key."""
 
 from memhammer.problems.files import Entry, read_problems
 from memhammer.problems.keys import parse
-from memhammer.problems.kinds import ConvProblem, GemmProblem, PermuteProblem, Problem
+from memhammer.problems.kinds import (
+    AttentionProblem,
+    ConvProblem,
+    GemmProblem,
+    PermuteProblem,
+    Problem,
+)
 
 __all__ = [
+    "AttentionProblem",
     "ConvProblem",
     "Entry",
     "GemmProblem",

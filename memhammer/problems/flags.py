@@ -7,16 +7,17 @@ import re
 import unicodedata
 from collections.abc import Iterable
 
-from memhammer.problems.kinds import TYPE_NAMES
+from memhammer.problems.kinds import FLOAT_NAMES, TYPE_NAMES
 
 # Word processors turn hyphens into dashes, and add marks that nobody can see.
 _TYPOGRAPHY = dict.fromkeys(map(ord, "\u2010\u2011\u2012\u2013\u2014\u2212"), "-") | dict.fromkeys(
     map(ord, "\ufeff\u200b\u200e\u200f\x1a\"'\u2018\u2019\u201c\u201d"), ""
 )
 _WORD = re.compile(r"\[[^][]*\]|\S+")
-_FLAG = re.compile(r"--?([A-Za-z]\w*)")
+_FLAG = re.compile(r"--?([A-Za-z][\w-]*)")
 _TYPES = {short: name for name, short in TYPE_NAMES.items()}
 _TYPES |= {"fp16": "float16", "half": "float16", "bfp16": "bfloat16", "fp32": "float32"}
+_TYPES |= {f"f8{name[7:]}": name for name in TYPE_NAMES if name.startswith("float8_")}
 
 
 def cleaned(line: str) -> str:
@@ -26,6 +27,15 @@ def cleaned(line: str) -> str:
 
 def type_named(word: str) -> str:
     return _TYPES.get(word.lower(), word.lower())
+
+
+def factor_types(dtype: str) -> tuple[str, str]:
+    """The first factor's type, and the second's if it differs, as in fp8_bf8."""
+    parts = dtype.split("_")
+    if len(parts) != 2 or dtype.startswith("float8_"):
+        return dtype, ""
+    first, second = map(type_named, parts)
+    return first, second * (second != first)
 
 
 class Flags:
@@ -93,9 +103,9 @@ class Flags:
             raise ValueError(f"-{name} must be true or false, not '{text}'")
         return [text.lower() in ("true", "1")]
 
-    def types(self) -> list[str]:
-        """An omitted type stands for all of them."""
-        return [type_named(text)] if (text := self.text("t")) else list(TYPE_NAMES)
+    def types(self, usual: Iterable[str] = FLOAT_NAMES) -> list[str]:
+        """An omitted type stands for all the usual ones."""
+        return [type_named(text)] if (text := self.text("t")) else list(usual)
 
     def out_type(self) -> str | None:
         return (text := self.text("out_datatype")) and type_named(text)

@@ -7,24 +7,45 @@ from collections.abc import Sequence
 
 from memhammer.layout import Layout
 from memhammer.problems import rocmlir
-from memhammer.problems.flags import Flags
-from memhammer.problems.kinds import ConvProblem, GemmProblem, Pair, PermuteProblem, Problem, pair
+from memhammer.problems.flags import Flags, cleaned, factor_types
+from memhammer.problems.kinds import (
+    AttentionProblem,
+    ConvProblem,
+    GemmProblem,
+    Pair,
+    PermuteProblem,
+    Problem,
+    pair,
+    usual_result,
+)
 
 _PERMUTED_TYPES = (
     r"bool|u?int(8|16|32|64)|b?float16|float(32|64)|complex(32|64|128)"
     r"|float8_(e4m3fn|e5m2|e4m3fnuz|e5m2fnuz)"
 )
+# rocMLIR's and MIOpen's other problems, by the flags and words that only they have
+_OTHER_KINDS = {
+    r"conv_gemm|^(?=conv|.*-(in_channels|F)\b).*-gemmO\b": "a fused conv-gemm",
+    r"gemm_gemm|-gemmO\b": "a fused gemm-gemm",
+    r"-scaledGemm\b(?![\s=]+(false|0))|-scale_[ab]_dtype": "a GEMM with scales for blocks along K",
+    r"-(in_d|fil_d)\b|-spatial_dim[\s=]+3|^conv.*\s-[!@]\s": "a 3-D convolution",
+}
 
 
 def parse(text: str) -> list[Problem]:
     """The problems that one line stands for: one for a canonical key, and more if it leaves out
     the type, a transposition or a layout. Raises ValueError with the cause."""
+    for pattern, what in _OTHER_KINDS.items():
+        if re.search(pattern, cleaned(text), re.IGNORECASE):
+            raise ValueError(f"this line is {what}, which is not supported")
     flags = Flags(text)
     strided = [name for name in flags.names() if name.endswith(("_size", "_stride"))]
     kind = _kind(flags, strided)
     try:
         if kind == "permute":
             return _permute(flags)
+        if kind == "attention":
+            return _attention(flags) if strided else rocmlir.attention(flags)
         if kind == "gemm":
             return _gemm(flags) if strided else rocmlir.gemm(flags)
         return _conv(flags) if strided else rocmlir.conv(flags)
@@ -37,14 +58,19 @@ def _kind(flags: Flags, strided: Sequence[str]) -> str:
     if "bwd" in operation:
         raise ValueError(f"backward convolution ({operation}) is not supported")
     word = flags.first or operation
-    if word in ("gemm", "permute"):
+    if word in ("gemm", "permute", "attention"):
         return word
     if word in ("conv", "conv2d") or (flags.first.startswith("conv") and not strided):
         return "conv"
     if word:
-        raise ValueError(f"'{word}' is no kind of problem; a key starts with gemm, conv or permute")
+        known = "gemm, conv, permute or attention"
+        raise ValueError(f"'{word}' is no kind of problem here; a key starts with {known}")
     if not flags.names():
         raise ValueError("the key is empty")
+    if any(
+        name.lower().startswith(("seq_len", "head_dim", "q_s_", "transq")) for name in flags.names()
+    ):
+        return "attention"
     if "in_i_size" in flags:
         return "permute"
     return "conv" if any(name in flags for name in ("in_c_size", "H", "in_h", "c")) else "gemm"
@@ -75,7 +101,10 @@ def _gemm(flags: Flags) -> list[Problem]:
     batch = b.shape[0] if a.shape[0] == 1 else a.shape[0]
     a, b = (x.broadcast((batch, *x.shape[1:])) if x.shape[0] == 1 else x for x in (a, b))
     c = c or Layout.ordered((batch, a.shape[1], b.shape[2]))
-    return [GemmProblem(dtype, a, b, c, out_type or dtype) for dtype in types]
+    return [
+        GemmProblem(dtype, a, b, c, out_type or usual_result(dtype), second)
+        for dtype, second in map(factor_types, types)
+    ]
 
 
 def _conv(flags: Flags) -> list[Problem]:
@@ -91,7 +120,19 @@ def _conv(flags: Flags) -> list[Problem]:
     out = out or ConvProblem.usual_output(
         x, ConvProblem.result_shape(x.shape, filters.shape, *window)
     )
-    return [ConvProblem(dtype, x, filters, out, out_type or dtype, *window) for dtype in types]
+    return [
+        ConvProblem(dtype, x, filters, out, out_type or usual_result(dtype), *window, second)
+        for dtype, second in map(factor_types, types)
+    ]
+
+
+def _attention(flags: Flags) -> list[Problem]:
+    q, k, v = (_layout(flags, *operand[1:]) for operand in AttentionProblem.OPERANDS[:3])
+    out = _output(flags, *AttentionProblem.OPERANDS[3][1:])
+    types, switches = flags.types(rocmlir.ATTENTION_TYPES), rocmlir.attention_switches(flags)
+    flags.finish()
+    out = out or Layout.ordered((*q.shape[:2], v.shape[2]))
+    return [AttentionProblem(dtype, q, k, v, out, *switches) for dtype in types]
 
 
 def _permute(flags: Flags) -> list[Problem]:

@@ -12,7 +12,10 @@ import numpy as np
 from memhammer.layout import Layout
 from memhammer.views import View
 
-TYPE_NAMES = {"float16": "f16", "bfloat16": "bf16", "float32": "f32"}
+FLOAT_NAMES = {"float16": "f16", "bfloat16": "bf16", "float32": "f32"}
+_FP8_NAMES = {"float8_e4m3fn": "fp8", "float8_e5m2": "bf8", "float8_e4m3fnuz": "fp8fnuz"}
+TYPE_NAMES = {**FLOAT_NAMES, **_FP8_NAMES, "int8": "i8", "int32": "i32"}
+ATTENTION_SWITCHES = ("causal", "return_lse", "with-attn-scale", "with-attn-bias")
 Pair = tuple[int, int]
 
 
@@ -37,12 +40,20 @@ class _Problem:
 
     @property
     def key(self) -> str:
-        words = [self.KIND, "-t", TYPE_NAMES.get(self.dtype, self.dtype)]
+        words = [self.KIND, "-t", self._type_name()]
         for (_, name, letters), layout in zip(self.OPERANDS, self.layouts, strict=True):
             for letter, sizes, strides in zip(letters, layout.sizes, layout.strides, strict=True):
                 words += [f"-{name}_{letter}_size", _spell(sizes)]
                 words += [f"-{name}_{letter}_stride", _spell(strides)]
         return " ".join(words + self._options())
+
+    @property
+    def dtypes(self) -> tuple[str, ...]:
+        """Of each operand."""
+        return (self.dtype,) * len(self.OPERANDS)
+
+    def _type_name(self) -> str:
+        return "_".join(TYPE_NAMES[dtype] for dtype in dict.fromkeys(self.dtypes[:2]))
 
     def _options(self) -> list[str]:
         return []
@@ -62,13 +73,18 @@ class GemmProblem(_Problem):
     b: Layout
     c: Layout
     out_dtype: str
+    second_dtype: str = ""  # of b, if that has another fp8 format than a
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _check_types(self.dtype, self.out_dtype)
+        _check_types(self.dtypes, ("a", "b"))
         (g, m, k), n = self.a.shape, self.b.shape[2]
         _check_shape("b", self.b.shape, (g, k, n))
         _check_output("c", self.c, (g, m, n))
+
+    @property
+    def dtypes(self) -> tuple[str, ...]:
+        return self.dtype, self.second_dtype or self.dtype, self.out_dtype
 
     @staticmethod
     def result_shape(a: View, b: View) -> tuple[int, ...]:
@@ -84,10 +100,9 @@ class GemmProblem(_Problem):
             raise ValueError(f"the batches of 'a' {a.shape} and 'b' {b.shape} differ") from None
 
     @staticmethod
-    def of(a: View, b: View, out: View | None = None) -> GemmProblem:
+    def of(a: View, b: View, out: View | None = None, out_dtype: str = "") -> GemmProblem:
         """All batch dimensions become the components of one. The default output is row-major."""
         shape = GemmProblem.result_shape(a, b)
-        _check_same_type("b", b, "a", a)
         if out is not None:
             _check_shape("out", out.shape, shape)
             out.check_writable()
@@ -96,7 +111,8 @@ class GemmProblem(_Problem):
             layout.broadcast(shape[:-2] + layout.shape[-2:]).collapse(groups)
             for layout in (a.layout, b.layout, out.layout if out else Layout.ordered(shape))
         )
-        return GemmProblem(a.dtype, left, right, result, (out or a).dtype)
+        out_dtype = out.dtype if out else out_dtype or usual_result(a.dtype)
+        return GemmProblem(a.dtype, left, right, result, out_dtype, b.dtype * (b.dtype != a.dtype))
 
     def _options(self) -> list[str]:
         return ["-out_datatype", TYPE_NAMES[self.out_dtype]]
@@ -117,13 +133,18 @@ class ConvProblem(_Problem):
     padding: Pair = (0, 0)
     dilation: Pair = (1, 1)
     groups: int = 1
+    second_dtype: str = ""  # of the filter, if that has another fp8 format than the input
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _check_types(self.dtype, self.out_dtype)
+        _check_types(self.dtypes, ("x", "weight"))
         window = (self.stride, self.padding, self.dilation, self.groups)
         shape = self.result_shape(self.input.shape, self.filter.shape, *window)
         _check_output("out", self.output, shape)
+
+    @property
+    def dtypes(self) -> tuple[str, ...]:
+        return self.dtype, self.second_dtype or self.dtype, self.out_dtype
 
     @staticmethod
     def result_shape(
@@ -170,17 +191,19 @@ class ConvProblem(_Problem):
         padding: int | Sequence[int] = 0,
         dilation: int | Sequence[int] = 1,
         groups: int = 1,
+        out_dtype: str = "",
     ) -> ConvProblem:
         window = (pair(stride, "stride"), pair(padding, "padding"), pair(dilation, "dilation"))
         if not isinstance(groups, int | np.integer):
             raise TypeError(f"'groups' must be an integer, not {groups!r}")
         shape = ConvProblem.result_shape(x.shape, weight.shape, *window, groups)
-        _check_same_type("weight", weight, "x", x)
         if out is not None:
             out.check_writable()
         result = out.layout if out else ConvProblem.usual_output(x.layout, shape)
+        out_dtype = out.dtype if out else out_dtype or usual_result(x.dtype)
+        second = weight.dtype * (weight.dtype != x.dtype)
         return ConvProblem(
-            x.dtype, x.layout, weight.layout, result, (out or x).dtype, *window, int(groups)
+            x.dtype, x.layout, weight.layout, result, out_dtype, *window, int(groups), second
         )
 
     def _options(self) -> list[str]:
@@ -203,8 +226,43 @@ class PermuteProblem(_Problem):
     def of(x: View, order: Sequence[int]) -> PermuteProblem:
         return PermuteProblem(x.dtype, x.permute(order).reshape(-1).layout)
 
+    def _type_name(self) -> str:
+        return FLOAT_NAMES.get(self.dtype, self.dtype)
 
-Problem = GemmProblem | ConvProblem | PermuteProblem
+
+@dataclass(frozen=True)
+class AttentionProblem(_Problem):
+    """o = softmax(q @ k.T) @ v for each head. The heads of all sequences form one dimension."""
+
+    KIND = "attention"
+    OPERANDS = (("q", "q", "hsd"), ("k", "k", "hsd"), ("v", "v", "hsd"), ("output", "o", "hsd"))
+
+    q: Layout
+    k: Layout
+    v: Layout
+    output: Layout
+    causal: bool = False  # query i sees the keys up to key i
+    return_lse: bool = False
+    with_scale: bool = False  # a tensor multiplies each score
+    with_bias: bool = False  # and one is then added to each
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.dtype not in (*FLOAT_NAMES, "int8"):
+            raise TypeError(f"attention in {self.dtype} is not supported; use float16 or bfloat16")
+        (heads, queries, size), (kv_heads, keys, value_size) = self.q.shape, self.v.shape
+        if not kv_heads or heads % kv_heads:
+            raise ValueError(f"the {kv_heads} heads of 'k' must divide the {heads} heads of 'q'")
+        _check_shape("k", self.k.shape, (kv_heads, keys, size))
+        _check_output("o", self.output, (heads, queries, value_size))
+
+    def _options(self) -> list[str]:
+        values = self.causal, self.return_lse, self.with_scale, self.with_bias
+        pairs = zip(ATTENTION_SWITCHES, values, strict=True)
+        return [word for flag, value in pairs for word in (f"-{flag}", str(value).lower())]
+
+
+Problem = GemmProblem | ConvProblem | PermuteProblem | AttentionProblem
 
 
 def _spell(values: Sequence[int]) -> str:
@@ -220,15 +278,23 @@ def pair(value: Any, name: str) -> Pair:
     return height, width
 
 
-def _check_types(*dtypes: str) -> None:
-    for dtype in dtypes:
-        if dtype not in TYPE_NAMES:
-            raise TypeError(f"{dtype} is not supported; use float16, bfloat16 or float32")
+def usual_result(dtype: str) -> str:
+    """The type of a product of such factors, unless the caller names another."""
+    return "int32" if dtype == "int8" else "bfloat16" if dtype in _FP8_NAMES else dtype
 
 
-def _check_same_type(name: str, view: View, other_name: str, other: View) -> None:
-    if view.dtype != other.dtype:
-        raise TypeError(f"'{name}' is {view.dtype}, but '{other_name}' is {other.dtype}")
+def _check_types(dtypes: Sequence[str], names: tuple[str, str]) -> None:
+    dtype, second, out_dtype = dtypes
+    if second != dtype and not {dtype, second} <= set(_FP8_NAMES):
+        raise TypeError(f"'{names[1]}' is {second}, but '{names[0]}' is {dtype}")
+    floats = "float16, bfloat16, float32, float8_e4m3fn, float8_e4m3fnuz, float8_e5m2"
+    if dtype not in TYPE_NAMES or dtype == "int32":
+        raise TypeError(f"{dtype} is not supported; use {floats} or int8")
+    if out_dtype not in TYPE_NAMES or ("int" in out_dtype and dtype != "int8"):
+        integers = ", int32, int8" * (dtype == "int8")
+        raise TypeError(
+            f"{out_dtype} is not supported as a result of {dtype}; use {floats}{integers}"
+        )
 
 
 def _check_shape(name: str, shape: Sequence[int], wanted: Sequence[int]) -> None:

@@ -6,9 +6,16 @@ import itertools
 from collections.abc import Mapping
 
 from memhammer.layout import Layout
-from memhammer.problems.flags import Flags, type_named
-from memhammer.problems.kinds import ConvProblem, GemmProblem, Problem
+from memhammer.problems.flags import Flags, factor_types, type_named
+from memhammer.problems.kinds import (
+    ATTENTION_SWITCHES,
+    AttentionProblem,
+    ConvProblem,
+    GemmProblem,
+    Problem,
+)
 
+ATTENTION_TYPES = ("float16", "bfloat16")
 # rocmlir-gen's names for the flags of the configuration files
 _LONG_NAMES = {
     "fil_layout": "f",
@@ -38,12 +45,14 @@ def gemm(flags: Flags) -> list[Problem]:
     transposed.append(flags.truths("transC", [False]))
     flags.finish()
     problems: list[Problem] = []
-    for dtype, choices in itertools.product(types, itertools.product(*transposed)):
+    for (dtype, second), choices in itertools.product(
+        map(factor_types, types), itertools.product(*transposed)
+    ):
         a, b, c = (
             Layout.ordered(shape, (0, 2, 1) if chosen else None)
             for shape, chosen in zip([(g, m, k), (g, k, n), (g, m, n)], choices, strict=True)
         )
-        problems.append(GemmProblem(dtype, a, b, c, out_type or dtype))
+        problems.append(GemmProblem(dtype, a, b, c, out_type or _result(dtype), second))
     return list(dict.fromkeys(problems))
 
 
@@ -71,10 +80,50 @@ def conv(flags: Flags) -> list[Problem]:
         "O": {"n": n, "g": g, "c": k // g, "h": rows, "w": columns},
     }
     problems: list[Problem] = []
-    for dtype, usual in itertools.product(types, ("NCHW", "NHWC")):
+    for (dtype, second), usual in itertools.product(map(factor_types, types), ("NCHW", "NHWC")):
         image, filters, out = (_layout(name, spelled[name] or usual, sizes[name]) for name in "IfO")
-        problems.append(ConvProblem(dtype, image, filters, out, out_type or dtype, *window))
+        problems.append(
+            ConvProblem(dtype, image, filters, out, out_type or _result(dtype), *window, second)
+        )
     return list(dict.fromkeys(problems))
+
+
+def attention(flags: Flags) -> list[Problem]:
+    """Unlike the others, K is stored with its keys innermost unless it is transposed."""
+    g = flags.integer("g", 1)
+    heads, kv_heads = (g * flags.integer(f"num_heads_{name}", 1, least=1) for name in ("q", "kv"))
+    names = ("seq_len_q", "seq_len_k", "head_dim_qk", "head_dim_v")
+    queries, keys, size, value_size = map(flags.integer, names)
+    types, switches = flags.types(ATTENTION_TYPES), attention_switches(flags)
+    transposed = [flags.truths(f"trans{name}", [False, True]) for name in "QKVO"]
+    if (parts := flags.integer("split_kv", 1, least=1)) > 1:
+        raise ValueError(f"attention in {parts} unmerged parts (-split_kv) is not supported")
+    if flags.truths("transBias", [False]) == [True]:
+        raise ValueError("attention with a transposed bias (-transBias) is not supported")
+    flags.finish()
+    shapes = [
+        (heads, queries, size),
+        (kv_heads, keys, size),
+        (kv_heads, keys, value_size),
+        (heads, queries, value_size),
+    ]
+    problems: list[Problem] = []
+    for dtype, choices in itertools.product(types, itertools.product(*transposed)):
+        q, k, v, out = (
+            Layout.ordered(shape, (0, 2, 1) if chosen != (name == "K") else None)
+            for name, shape, chosen in zip("QKVO", shapes, choices, strict=True)
+        )
+        problems.append(AttentionProblem(dtype, q, k, v, out, *switches))
+    return list(dict.fromkeys(problems))
+
+
+def attention_switches(flags: Flags) -> list[bool]:
+    return [flags.truths(name, [False])[0] for name in ATTENTION_SWITCHES]
+
+
+def _result(dtype: str) -> str:
+    """rocMLIR keeps the sums of 8-bit factors as they are."""
+    return "int32" if dtype == "int8" else "float32" if "8" in dtype else dtype
 
 
 def _conv_types(flags: Flags) -> list[str]:

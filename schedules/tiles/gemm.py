@@ -20,11 +20,16 @@ class GemmTiles:
     stages: int
     column_waves: int = 1  # along N
     band: int = 16  # most tiles along M that run before the next along N, and share B in the cache
+    depth_waves: int = 1  # along K; each takes `depth` of a step
+    transposed: bool = False  # rows run along N and columns along M
+    persistent: bool = False  # a workgroup takes tile after tile
 
     @property
     def shape(self) -> tuple[int, int, int]:
         """The M, N and K of one workgroup's step."""
-        return self.waves * self.rows, self.column_waves * self.columns, self.depth
+        sides = self.waves * self.rows, self.column_waves * self.columns
+        m, n = sides[::-1] if self.transposed else sides
+        return m, n, self.depth_waves * self.depth
 
     def candidates(self, arch: str) -> list[GemmTiles]:
         """What the tuner tries: the chip's table, and this entry with one thing changed."""
@@ -40,7 +45,7 @@ class GemmTiles:
             {"band": max(self.band // 2, 1)},
         )
         varied = (dataclasses.replace(self, **change) for change in changes)
-        return list(dict.fromkeys([self, *lookup(arch).pick(_HALF), *varied]))
+        return list(dict.fromkeys([self, *half_tiles(arch), *varied]))
 
 
 _CDNA = (GemmTiles(2, 64, 64, 64, 2, 2), GemmTiles(2, 32, 32, 64, 2, 2))
@@ -60,6 +65,28 @@ _HALF = {
 }
 _SINGLE = GemmTiles(4, 16, 64, 16, 2)
 _NARROW = GemmTiles(4, 16, 64, 32, 2)  # each element in flight takes a register and an address
+
+
+# With few rows, the weights take the side of the matrix instruction that cannot be short.
+_FEW_ROWS = (
+    GemmTiles(4, 16, 16, 128, 2, transposed=True),
+    GemmTiles(4, 16, 32, 128, 2, transposed=True),
+)
+_WGMMA = (
+    GemmTiles(8, 16, 256, 64, 4, band=8, persistent=True),
+    GemmTiles(8, 16, 192, 64, 4, band=8, persistent=True),
+    GemmTiles(4, 32, 128, 64, 4, band=8, persistent=True),
+    GemmTiles(4, 16, 128, 64, 8, persistent=True),
+    GemmTiles(4, 16, 64, 128, 6, persistent=True),
+    GemmTiles(4, 16, 32, 256, 4, transposed=True, persistent=True),
+    GemmTiles(1, 32, 16, 64, 4, depth_waves=4, transposed=True),
+)
+
+
+def half_tiles(arch: str) -> tuple[GemmTiles, ...]:
+    """All that `kernels.gemm` chooses from, for wide 16-bit factors."""
+    chip = lookup(arch)
+    return _WGMMA if chip.has_wgmma else (*chip.pick(_HALF), *_FEW_ROWS)
 
 
 def gemm_tiles(arch: str, dtype: str, batch: int, m: int, n: int, wide: bool) -> GemmTiles:

@@ -25,6 +25,23 @@ def test_bad_lines_are_reported_and_the_rest_run(tmp_path, capsys):
     assert f"{path}, line 2: backward convolution" in err
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        GEMM.replace("f16", "i8"),
+        GEMM.replace("f16", "fp8_bf8"),
+        CONV.replace("convfp16", "convint8"),
+        "-t f16 -transQ true -transK false -transV false -transO true -causal true -num_heads_q 2"
+        " -seq_len_q 20 -seq_len_k 20 -head_dim_qk 16 -head_dim_v 16 -return_lse true"
+        " -with-attn-scale true -with-attn-bias true",
+    ],
+    ids=["i8", "fp8", "convint8", "attention"],
+)
+def test_other_types_and_attention_run(line, capsys):
+    assert main(["problem", line, "--run", "--arch", "gfx1201"]) == 0
+    assert "# ok on" in capsys.readouterr().out
+
+
 def test_a_wrong_result_fails(monkeypatch, capsys):
     gemm = kernels.gemm
     monkeypatch.setattr(kernels, "gemm", lambda a, b, out: gemm(a[..., 1:], b[:, 1:], out=out))

@@ -10,6 +10,8 @@ from torch.nn import functional
 
 import memhammer as mh
 from memhammer import kernels
+from memhammer.kernels._gemm import convolution, launch_cache
+from memhammer.schedules.tiles import gemm_sharing
 from tests.support import ARCHS, emulator
 
 TYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -79,6 +81,66 @@ def test_conv2d_over_random_views(seed):
     with mh.simulate(ARCHS[seed % 3]):
         kernels.conv2d(*views, bias, *window, groups, out=out)
     check_written(flat, where, expected)
+
+
+@pytest.mark.parametrize(
+    ("arch", "groups", "channels", "filters", "window", "channels_last"),
+    [("sm_90a", 24, 1, 1, 3, True), ("gfx942", 5, 1, 2, 5, False), ("gfx1151", 3, 4, 4, 2, True)],
+)
+def test_small_groups_take_the_direct_kernel(
+    arch, groups, channels, filters, window, channels_last
+):
+    form = torch.channels_last if channels_last else torch.contiguous_format
+    x = whole_numbers((2, groups * channels, 11, 16), torch.half).contiguous(memory_format=form)
+    weight = whole_numbers((groups * filters, channels, window, window), torch.half, 1)
+    options = whole_numbers((groups * filters,), torch.float32, 2), (1, 2), (2, 1), (2, 1), groups
+    with mh.simulate(arch) as run:
+        result = kernels.conv2d(x, weight, *options, epilogue="relu")
+    assert torch.equal(result, functional.conv2d(x.float(), weight.float(), *options).relu().half())
+    assert [launch.kernel for launch in run.launches] == ["direct_conv2d"]
+
+
+@pytest.mark.parametrize(
+    ("window", "stride", "kernels_run"),
+    [(3, 1, ["permute", "permute", "conv2d"]), (1, 2, ["permute", "conv2d"]), (1, 1, ["conv2d"])],
+)
+def test_nchw_is_read_as_vectors(window, stride, kernels_run, monkeypatch):
+    monkeypatch.setattr(convolution, "_WORTH_REPACKING", 1)
+    x = whole_numbers((2, 16, 4, 6), torch.half)
+    weight = whole_numbers((24, 16, window, window), torch.half, 1)
+    with mh.simulate("gfx942") as run:
+        result = kernels.conv2d(x, weight, None, stride, window // 2)
+    expected = functional.conv2d(x.float(), weight.float(), None, stride, window // 2)
+    assert result.is_contiguous() and torch.equal(result, expected.half())
+    assert [launch.kernel for launch in run.launches] == kernels_run
+    loads = [c for c in run.launches[-1].report.copies if c.block.startswith("load")]
+    assert {copy.accesses[0].vector_bytes for copy in loads} == {16}
+
+
+@pytest.mark.parametrize(
+    ("arch", "shape", "units"),
+    [
+        ("gfx942", (40, 72, 4000), 304),
+        ("sm_90a", (3, 40, 8200), 132),
+        ("sm_90a", (320, 64, 2600), 4),
+    ],
+)
+def test_k_is_split_where_tiles_are_few_or_left_over(arch, shape, units, monkeypatch):
+    monkeypatch.setattr(launch_cache, "simulated_compute_units", lambda _: units)
+    m, n, k = shape
+    a, b = whole_numbers((m, k), torch.half), whole_numbers((n, k), torch.half, 1).T
+    bias = whole_numbers((n,), torch.half, 2)
+    with mh.simulate(arch) as run:
+        result = kernels.gemm(a, b, bias=bias, epilogue="relu")
+    assert [launch.kernel for launch in run.launches] == ["gemm", "gemm_sum"]
+    assert torch.equal(result, (a.float() @ b.float() + bias).relu().half())
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_a_growing_m_meets_few_tiles(arch):
+    units = launch_cache.simulated_compute_units(arch)
+    shapes = (gemm_sharing.Shape(1, m, 4096, 4096, 2) for m in range(1, 8192, 7))
+    assert len({gemm_sharing.choose_tiles(arch, shape, units) for shape in shapes}) <= 9
 
 
 def test_channels_in_blocks_are_gathered_as_vectors():
@@ -178,6 +240,14 @@ def run_both(device):
     assert torch.equal(product.cpu(), (a.float() @ b.float()).half())
     image = kernels.conv2d(x.to(device), weight.to(device), padding=1)
     assert torch.equal(image.cpu(), functional.conv2d(x.float(), weight.float(), padding=1).half())
+    image = kernels.conv2d(x.to(device), weight[:8, :1].to(device), groups=8)
+    assert torch.equal(
+        image.cpu(), functional.conv2d(x.float(), weight[:8, :1].float(), groups=8).half()
+    )
+    a, b = whole_numbers((2, 4096), torch.half), whole_numbers((24, 4096), torch.half, 1).T
+    assert torch.equal(
+        kernels.gemm(a.to(device), b.to(device)).cpu(), (a.float() @ b.float()).half()
+    )
 
 
 def test_machine_code():

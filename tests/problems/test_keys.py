@@ -12,6 +12,10 @@ GEMM_KEY = (
     " -c_g_size 1 -c_g_stride 0 -c_m_size 5 -c_m_stride 3 -c_n_size 3 -c_n_stride 1"
     " -out_datatype f32"
 )
+ATTENTION = (
+    "-t f16 -transQ false -transK true -transV true -transO false -causal true -g 3 -num_heads_q 4"
+    " -num_heads_kv 2 -seq_len_q 5 -seq_len_k 7 -head_dim_qk 16 -head_dim_v 8 -with-attn-bias true"
+)
 SIZES = "-n 2 -c 6 -H 9 -W 8 -k 4 -y 3 -x 2 -p 1 -q 0 -u 2 -v 1 -l 1 -j 3 -g 2"
 
 
@@ -30,6 +34,28 @@ def test_transpose_flags_become_strides():
     assert problem == GemmProblem.of(empty(2, 5, 4), empty(2, 3, 4).permute(0, 2, 1))
 
 
+@pytest.mark.parametrize(
+    ("name", "dtypes"),
+    [
+        ("i8", ("int8", "int8", "int32")),
+        ("fp8", ("float8_e4m3fn", "float8_e4m3fn", "float32")),
+        ("bf8_fp8", ("float8_e5m2", "float8_e4m3fn", "float32")),
+        ("bf8_bf8", ("float8_e5m2", "float8_e5m2", "float32")),
+        ("f8E4M3FNUZ", ("float8_e4m3fnuz", "float8_e4m3fnuz", "float32")),
+    ],
+)
+def test_8_bit_types(name, dtypes):
+    for line in (f"-t {name} -m 5 -n 3 -k 4", f"conv{name} {SIZES}"):
+        assert {problem.dtypes for problem in parse(line)} == {dtypes}
+
+
+def test_attention_lines_become_strides():
+    (problem,) = parse(ATTENTION)
+    dense = [empty(12, 5, 16), empty(6, 7, 16), empty(6, 8, 7).permute(0, 2, 1), empty(12, 5, 8)]
+    assert list(problem.layouts) == [view.layout for view in dense]
+    assert (problem.causal, problem.with_scale, problem.with_bias) == (True, False, True)
+
+
 def test_nested_dimensions_are_bracketed():
     assert "-in_c_size [2,4] -in_c_stride [36,1]" in BLOCKED.key
 
@@ -38,6 +64,9 @@ def test_nested_dimensions_are_bracketed():
     "problem",
     [
         BLOCKED,
+        *parse(ATTENTION),
+        *parse(GEMM.replace("f16", "fp8_bf8")),
+        *parse(f"convint8 -f NHWC -I NHWC -O NHWC {SIZES}"),
         GemmProblem.of(empty(3, 1, 5, 4)[..., ::-1], empty(2, 4, 9)[..., ::3]),
         GemmProblem.of(empty(0, 4), empty(4, 2)),
         PermuteProblem.of(mh.as_view(np.zeros((2, 3, 4), "int8")), (2, 0, 1)),
@@ -84,12 +113,19 @@ def test_layout_strings_become_strides():
     ("line", "reason"),
     [
         (f"conv -F 2 {SIZES}", "backward convolution"),
-        (f"convint8 -F 1 {SIZES}", "int8 is not supported"),
+        (f"convfp64 -F 1 {SIZES}", "fp64 is not supported"),
+        (f"convfp16 {SIZES} -gemmO 8", "conv-gemm"),
+        (GEMM + " -transO false -gemmO 8", "gemm-gemm"),
+        ("-scaledGemm " + GEMM, "scales for blocks"),
+        (ATTENTION + " -split_kv 4", "4 unmerged parts"),
+        (ATTENTION.replace("_kv 2", "_kv 3"), "must divide"),
+        (GEMM.replace("f16", "f16_bf16"), "'b' is bfloat16"),
+        (GEMM.replace("f32", "i32"), "int32 is not supported as a result of float16"),
         (f"conv -m trans {SIZES}", "transposed convolution"),
         (f"conv -I NCHWC {SIZES}", "-I NCHWC is no layout"),
         (f"conv {SIZES}".replace("-g 2", "-g 4"), "-g 4 must divide"),
         (f"conv {SIZES}".replace("-y 3", "-y 30"), "does not fit"),
-        (GEMM.replace("f16", "i8"), "i8 is not supported"),
+        (GEMM.replace("f16", "f4E2M1FN"), "f4e2m1fn is not supported"),
         (GEMM.replace("-m 5", ""), "-m is missing"),
         (GEMM.replace("-m 5", "-m"), "-m has no value"),
         (GEMM.replace("-m 5", "-m -5"), "at least 0"),
@@ -101,7 +137,7 @@ def test_layout_strings_become_strides():
         (GEMM_KEY.replace("-a_m_size 5", "-a_m_size [5,1]"), "do not pair up"),
         (GEMM_KEY.replace("-b_k_size 4", "-b_k_size 5"), "'b' must have shape"),
         (GEMM_KEY.replace("-c_m_stride 3", "-c_m_stride 2"), "overlaps itself"),
-        ("attention -t f16", "no kind of problem"),
+        ("softmax -t f16", "no kind of problem"),
         ("permute -t real -in_i_size 3 -in_i_stride 1", "no element type"),
     ],
 )
