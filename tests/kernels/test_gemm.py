@@ -118,15 +118,21 @@ def test_nchw_is_read_as_vectors(window, stride, kernels_run, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("arch", "shape", "units"),
+    ("arch", "shape", "slots"),
     [
-        ("gfx942", (40, 72, 4000), 304),
-        ("sm_90a", (3, 40, 8200), 132),
-        ("sm_90a", (320, 64, 2600), 4),
+        ("gfx942", (40, 72, 4000), None),
+        ("sm_90a", (3, 40, 8200), None),
+        ("sm_90a", (300, 64, 1160), 2),
     ],
 )
-def test_k_is_split_where_tiles_are_few_or_left_over(arch, shape, units, monkeypatch):
-    monkeypatch.setattr(launch_cache, "simulated_compute_units", lambda _: units)
+def test_k_is_split_where_tiles_are_few_or_left_over(arch, shape, slots, monkeypatch):
+    def two_rounds_and_a_tile(arch, tiles, shape, units):
+        sharing = gemm_sharing.share(tiles, shape, slots, splits=10)
+        assert (sharing.whole, sharing.split_tiles) == (4, 1)
+        return sharing
+
+    if slots:
+        monkeypatch.setattr(gemm_sharing, "choose_sharing", two_rounds_and_a_tile)
     m, n, k = shape
     a, b = whole_numbers((m, k), torch.half), whole_numbers((n, k), torch.half, 1).T
     bias = whole_numbers((n,), torch.half, 2)
