@@ -37,7 +37,7 @@ class SourceReader(VectorReader):
         super().__init__()
         self.warnings: list[CompileWarning] = []
         self.crosses_threads = False
-        self.has_block_axes = False  # then a schedule may have shaped it
+        self.has_scheduled_tiles = False  # written in blocks with axes, and perhaps declared whole
         self.has_loose_stores = False  # outside the blocks that have axes
         self.is_tensorized = False
         self.offset_views: set[Buffer] = set()  # arguments that may start anywhere in a tensor
@@ -53,7 +53,6 @@ class SourceReader(VectorReader):
 
     def _block(self, realize: Any) -> Iterator[Stmt]:
         self._blocks.append(realize.block)
-        self.has_block_axes |= bool(realize.block.iter_vars)
         yield from super()._block(realize)
         self._blocks.pop()
 
@@ -68,8 +67,10 @@ class SourceReader(VectorReader):
     def _statement(self, node: Any) -> Iterator[Stmt]:
         kind = type(node).__name__
         name = op_name(node.value) if kind == "Evaluate" else ""
-        if kind == "BufferStore" and not (self._blocks and self._blocks[-1].iter_vars):
-            self.has_loose_stores = True
+        if kind == "BufferStore":
+            has_axes = bool(self._blocks and self._blocks[-1].iter_vars)
+            self.has_loose_stores |= not has_axes
+            self.has_scheduled_tiles |= has_axes and node.buffer.ty.storage_scope != "global"
         if kind == "AttrStmt" and node.attr_key == "reduce_scope":
             self._reducers.append(node.node)
             yield from self.body(node.body)

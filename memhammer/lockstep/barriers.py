@@ -7,11 +7,14 @@ program, as in TVM.
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from memhammer.frontend import Kernel
-from memhammer.ir import intrinsics, ops
+from memhammer.ir import intrinsics, ops, sample
 from memhammer.ir.expr import Buffer, Expr, terms
 from memhammer.ir.probes import ProbeBuffer
 from memhammer.ir.rewrite import loads
@@ -74,7 +77,7 @@ class _Barriers:
     def __init__(self, kernel: Kernel, storage: Storage, apart: _Barriers | None) -> None:
         self.storage, self.apart = storage, apart
         self.barrier = Effect(_BARRIER if apart else _ACTIVE_SYNC)
-        self.threads = [index for index in kernel.units.values() if index.hi]
+        self.threads = tuple(index for index in kernel.units.values() if index.hi)
 
     def touches(self, stmts: Iterable[Stmt]) -> _Touches:
         def accesses() -> Iterator[tuple[Buffer, tuple[Expr, ...], Stmt | None]]:
@@ -90,20 +93,21 @@ class _Barriers:
         )
 
     def _owner(self, buffer: Buffer, indices: Sequence[Expr]) -> Hashable:
-        """How an element gives away its thread: each thread index is a digit of some index."""
+        """How an element gives away its thread: by index digits that only threads decide."""
         offset = self.storage.element(buffer, indices).args[0]
         if buffer.scope == "global" and offset.vars.issuperset(self.threads):
             return offset  # TVM orders no global memory, so its programs keep their threads apart
-        digits = []
-        for thread in self.threads:
-            for dim, index in enumerate(ops.as_index(index) for index in (offset, *indices)):
-                step = terms(index)[0].get(thread, 0)
-                if step > 0 and index // step % thread.extent is thread:
-                    digits.append((dim, step))
-                    break
-            else:
-                return None
-        return tuple(digits)
+        for given in (indices, [offset]):
+            digits = frozenset(
+                (len(given), dim, step, atom)
+                for dim, index in enumerate(map(ops.as_index, given))
+                for atom, step in terms(index)[0].items()
+                if atom.vars.issubset(self.threads) and sample.is_exact(atom)
+                if step > 0 and index // step % max(atom.hi + 1, 1) is atom
+            )
+            if _tell_apart(frozenset(atom for *_, atom in digits), self.threads):
+                return digits
+        return None
 
     def meet(self, earlier: _Touches, later: _Touches) -> bool:
         return any(self._may_meet(a, b) for a in earlier for b in later)
@@ -111,7 +115,7 @@ class _Barriers:
     def _may_meet(self, a: _Touch, b: _Touch) -> bool:
         if not (a.store or b.store) or not self.storage.overlap(a.buffer, b.buffer):
             return False
-        if a.buffer.scope == "global" and a.store is b.store:
+        if a.store is b.store:  # as in TVM, or every step of a shared copy would get a barrier
             return False
         return a.buffer is not b.buffer or a.owner is None or a.owner != b.owner
 
@@ -172,3 +176,13 @@ class _Barriers:
         runs = isinstance(stmt, For) and stmt.extent.lo > 0 and not jumps
         summary = _Summary(inner.first, last if runs else last | test, inner.is_open or not runs)
         return dataclasses.replace(stmt, body=body), summary
+
+
+@functools.lru_cache(maxsize=256)
+def _tell_apart(digits: frozenset[Expr], threads: tuple[Expr, ...]) -> bool:
+    """Whether no two threads agree on all these, by trying every thread."""
+    if not digits:
+        return not threads
+    everyone = sample.grid(threads)
+    values = np.stack([sample.evaluate(digit, everyone) for digit in digits], 1)
+    return len(np.unique(values, axis=0)) == len(everyone[threads[0]])

@@ -65,10 +65,10 @@ def _as_tvms_own(func: tirx.PrimFunc, function: Function, reader: SourceReader) 
     if barrier and any(loop.extent.hi > 1 for loop in virtual):
         cause = "virtual threads run one after another, so they cannot meet at this barrier"
         raise barrier.site.error(cause, "write the vthread loop as a plain loop on each side of it")
-    if reader.has_block_axes:
+    if reader.has_scheduled_tiles or any(stmt.site.reduces_threads for stmt in everything):
         try:
-            reader = SourceReader()
-            function = reader.function(lower_schedule(func), function.name)
+            lowered, again = lower_schedule(func, reader.has_scheduled_tiles), SourceReader()
+            function, reader = again.function(lowered, function.name), again
         except CompileError:
             if is_explicit or reader.has_loose_stores:
                 raise

@@ -18,24 +18,34 @@ from memhammer.ir.read import REDUCTION_AXIS
 from memhammer.ir.read_intrinsics import variables_in
 
 
-def lower_schedule(func: tirx.PrimFunc) -> tirx.PrimFunc:
+def lower_schedule(func: tirx.PrimFunc, places_tiles: bool) -> tirx.PrimFunc:
     steps = s_tir.transform
-    passes = [
-        steps.LowerCrossThreadReduction(),
-        tirx.transform.Apply(functools.partial(_with_guarded_results, func)),
-        steps.LowerInitBlock(),
-        steps.PlanAndUpdateBufferAllocationLocation(),
-        steps.ConvertBlocksToOpaque(),
-        *([steps.LiftThreadBinding()] if _axes_agree(func) else []),
-        steps.CompactBufferAllocation(),
-    ]
-    module = tvm.IRModule({"main": func})
+    guard = tirx.transform.Apply(functools.partial(_with_guarded_results, func))
+    lowered = _run(func, steps.LowerCrossThreadReduction(), guard, steps.LowerInitBlock())
+    if not places_tiles:
+        return lowered
     try:
-        for lower in passes:
+        return _run(
+            lowered,
+            steps.PlanAndUpdateBufferAllocationLocation(),
+            steps.ConvertBlocksToOpaque(),
+            *([steps.LiftThreadBinding()] if _axes_agree(func) else []),
+            steps.CompactBufferAllocation(),
+        )
+    except CompileError:  # as for a loop bound that is a variable; tiles as declared are right too
+        return lowered
+
+
+def _run(func: tirx.PrimFunc, *passes: Any) -> tirx.PrimFunc:
+    module = tvm.IRModule({"main": func})
+    for lower in passes:
+        try:
             module = lower(module)
-    except (RuntimeError, ValueError) as error:
-        cause = f"TVM's {lower.info.name} refuses the schedule: {str(error).strip().rstrip('.')}"
-        raise CompileError(cause, "change it so that TVM's own pipeline builds it") from error
+        except (RuntimeError, ValueError) as error:
+            cause = (
+                f"TVM's {lower.info.name} refuses the schedule: {str(error).strip().rstrip('.')}"
+            )
+            raise CompileError(cause, "change it so that TVM's own pipeline builds it") from error
     return module["main"]
 
 

@@ -133,6 +133,12 @@ def test_operator(rule, name, arch):
     check(rule, name, arch)
 
 
+def test_a_product_has_two_barriers_in_a_step_and_copies_vectors():
+    (launch,) = check("Matmul", "half", "gfx942")
+    code = launch._image.lowered.script()
+    assert code.count("T.tvm_storage_sync") == 2 and "float16x4" in code
+
+
 @pytest.mark.parametrize("arch", ["gfx942", "gfx1151"])
 @pytest.mark.parametrize(
     ("rule", "name"), [("Matmul", "half"), ("GEMV", "row"), ("GeneralReduction", "argmax")]
