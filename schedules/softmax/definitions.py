@@ -81,9 +81,12 @@ def read_formulas(func: Any, tiled: Any = None) -> Formulas:
 
     def expanded(value: Expr, store: Definition) -> Expr:
         def held(load: Expr) -> Expr | None:
+            is_parameter = any(map(load.source.same_as, func.params))
             if load.source in latest:
+                if is_parameter:  # its other elements would be inputs
+                    _check_whole(latest[load.source])
                 return _element(latest[load.source], load.indices)
-            if not any(map(load.source.same_as, func.params)):
+            if not is_parameter:
                 raise NotAttentionError(
                     f"block '{store.block}' reads '{load.source.name}' before it is set"
                 )
@@ -99,7 +102,9 @@ def read_formulas(func: Any, tiled: Any = None) -> Formulas:
             raise NotAttentionError(f"block '{store.block}' {cause}")
         if store.buffer in latest:
             formulas.is_regular = False
-            _check_whole(store)
+            box = _box(store)
+            if len(box) < len(store.indices) or not algebra.same(box, _box(latest[store.buffer])):
+                _check_whole(store)
         indices = [expanded(index, store) for index in store.indices]
         spatial = {axis: n for axis, n in store.axes.items() if axis in variables(*store.indices)}
         if len(spatial) < len(store.axes):
@@ -158,13 +163,16 @@ def _reduction(store: Definition, spatial: Axes, own: Expr) -> Reduction:
 
 
 def _element(definition: Definition, indices: Sequence[Expr]) -> Expr:
-    if definition.buffer.scope() == "global":
-        _check_whole(definition)
     point = solve(definition.axes, definition.indices, indices)
     if point is None:
         cause = f"does not write each element of '{definition.buffer.name}' once"
         raise NotAttentionError(f"block '{definition.block}' {cause}")
     return algebra.substitute(definition.value, point)
+
+
+def _box(store: Definition) -> list[Expr]:
+    """The extent of each index, if each is an axis."""
+    return [store.axes[index] for index in store.indices if index in store.axes]
 
 
 def _check_whole(store: Definition) -> None:

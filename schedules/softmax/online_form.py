@@ -101,11 +101,8 @@ class OnlineForm:
     def body(self) -> Any:
         attention, tiling = self.attention, self.tiling
         outer, step = axes_of(*tiling.outer), axes_of(tiling.step)
-        has_depth = [
-            d < attention.scores.length
-            for d, n in self.depth.items()
-            if n != attention.scores.length.value
-        ]
+        size = attention.scores.length
+        has_depth = [d < size for d, padded_size in self.depth.items() if padded_size != size.value]
         queries, q = self._queries(has_depth)
         keys, k = self._operand("keys", attention.k, self.depth, has_depth)
         values, v = self._operand("values", attention.v, self.channel, [])
@@ -129,14 +126,8 @@ class OnlineForm:
         )
         walk = _with_body(tiling.step, sequence([nest(inner, multiply), update]), self.steps)
         start = nest(self.row, block("start_softmax", outer | self.row, sequence(self._start())))
-        body = sequence(
-            [
-                start,
-                *(tirx.Bind(*lookup) for lookup in self.lookups.items()),
-                walk,
-                *map(self._output, attention.outputs),
-            ]
-        )
+        lookups = (tirx.Bind(name, value) for name, value in self.lookups.items())
+        body = sequence([start, *lookups, walk, *map(self._output, attention.outputs)])
         for loop in reversed(tiling.outer):
             body = _with_body(loop, body, loop.extent)
         return sequence([queries, keys, values, body])
@@ -277,10 +268,8 @@ def _without_scale(logit: Expr) -> tuple[Expr, float]:
         for position, side in enumerate(sides):
             if (filler := algebra.constant(sides[1 - position])) and filler <= masks.FAINT:
                 rest, factor = _without_scale(side)
-                if (
-                    algebra.dtype_of(rest) == "float32"
-                    and not _LOWEST > filler / factor > -math.inf
-                ):
+                overflows = math.isfinite(filler) and filler / factor < _LOWEST
+                if algebra.dtype_of(rest) == "float32" and not overflows:
                     sides[position], sides[1 - position] = rest, _float(filler / factor)
                     return tirx.if_then_else(condition, *sides), factor
     return logit, 1.0

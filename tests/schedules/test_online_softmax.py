@@ -19,6 +19,10 @@ CAUSAL = masked("j <= i + n - m")
 PAGES = np.random.default_rng(0).permutation(14).reshape(2, 7)
 
 
+def with_room_to_spare(source):
+    return source.replace("sblock_alloc_buffer((H, m, n, )", "sblock_alloc_buffer((H, m, n + 9)")
+
+
 def with_shared_loops_and_branches(source):
     head = source[: source.index("    for ")]
     return (
@@ -52,7 +56,7 @@ def with_shared_loops_and_branches(source):
 
 # The keywords of `Naive`, and the arguments that are not random.
 SPELLINGS = {
-    "causal": {"text": CAUSAL, "m": 150, "n": 170},
+    "causal": {"text": CAUSAL, "m": 150, "n": 170, "edit": with_room_to_spare},
     "one_query_of_odd_heads": {
         "text": logits("S[h, i, j]"),
         "fixed": "m",

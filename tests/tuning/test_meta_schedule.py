@@ -57,7 +57,7 @@ def test_a_search_stores_its_best_schedule_and_that_replays(tmp_path):
     assert check(naive, again.mod["main"], arch).report.matrix_instructions
 
 
-@pytest.mark.parametrize("name", ["convolution", "softmax"])
+@pytest.mark.parametrize("name", ["batched", "softmax"])
 def test_a_design_space_is_right_under_other_decisions(name):
     naive = function_of(name, batch=3)
     context = ms.TuneContext(
