@@ -8,6 +8,7 @@ from memhammer.frontend.atomics import with_atomics_between_workgroups
 from memhammer.frontend.chunking import gather_loops
 from memhammer.frontend.chunking.alignment import with_known_multiples
 from memhammer.frontend.compact import compact_tiles
+from memhammer.frontend.counters import with_counted_loops
 from memhammer.frontend.grid import find_grid
 from memhammer.frontend.holding import hold_rows
 from memhammer.frontend.kernel import Kernel, Nest, Phase, Team
@@ -25,7 +26,7 @@ __all__ = ["Kernel", "Nest", "Phase", "Team", "read_kernel"]
 
 
 def read_kernel(function: Function) -> Kernel:
-    body = with_wide_sums(inline_scalars(function.body, keep_barriers=False))
+    body = with_wide_sums(inline_scalars(with_counted_loops(function.body), keep_barriers=False))
     kernel = find_grid(dataclasses.replace(function, body=body))
     body, slow = gather_loops(compact_tiles(kernel), kernel)
     body = unroll_register_loops(pad_edges(body, kernel))

@@ -146,6 +146,28 @@ PROGRAMS = {
         """,
         PLACE + "; Best float32 R",
     ),
+    "maximum by its place": Natural(
+        """
+        place = 0
+        j = 0
+        while j < N:
+         if X[r, j] > X[r, place]:
+          place = j
+         j += 1
+        Y[r] = place
+        """,
+        PLACE,
+    ),
+    "first match": Natural(
+        """
+        place = -1
+        for j in range(N):
+         if X[r, j] > 7 and place < 0:
+          place = j
+        Y[r] = place
+        """,
+        PLACE,
+    ),
     "running sum": Natural(
         """
         total = T.float32(0)

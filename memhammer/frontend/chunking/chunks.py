@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 
 from memhammer.frontend.chunking.alignment import Span, versions
 from memhammer.frontend.chunking.iteration import Carried, assign, define, temporary
-from memhammer.frontend.chunking.recurrences import LIVE, SLOT, ParallelLoop, Search
+from memhammer.frontend.chunking.recurrences import LIVE, SLOT, ParallelLoop
+from memhammer.frontend.chunking.searches import Search
 from memhammer.frontend.kernel import Accumulator, Held, Kernel, Nest
 from memhammer.frontend.reductions import Update, as_reduction
 from memhammer.ir import ops
-from memhammer.ir.expr import Expr, const, var, var_like
+from memhammer.ir.expr import Expr, const, like, var, var_like
 from memhammer.ir.rewrite import is_inside, substitute
 from memhammer.ir.stmt import (
     Alloc,
@@ -189,23 +190,25 @@ class _Chunks:
 
     def _search(self, search: Search) -> None:
         """Each slot searches its own iterations, as the author wrote. Then the slots compete."""
-        parts, leader, dtype = self.parts, search.leader, self.index.dtype
+        parts, best, dtype = self.parts, search.best, self.index.dtype
         site = next(iter(search.values)).site
         # What can be worked out again from the winning iteration's number need not be kept.
         changing = buffers_written(*statements(self.parallel.loop.body))
-        kept = {
-            scalar: temporary(f"{scalar.old.value}_slot", scalar.old.dtype)
-            for scalar, value in search.values.items()
-            if scalar is leader or not value.buffers.isdisjoint(changing)
+        starts = {
+            v: like(0, v) for v in search.values.values() if not v.buffers.isdisjoint(changing)
         }
+        starts |= {best.contest.candidate: best.start} if best else {}
+        kept = {value: temporary("kept", value.dtype) for value in starts}
         place, wins = temporary("place", dtype), temporary("wins", "bool")
-        parts.start += define(place, const(-1, dtype), site)
-        for scalar, slot in kept.items():
-            first = scalar.element if scalar is leader else const(0, slot.dtype)
-            parts.start += define(slot, first, site)
-        condition = substitute(search.condition, {leader.old: kept[leader]} if leader else {})
+        for slot, start in ((place, const(-1, dtype)), *((kept[v], starts[v]) for v in kept)):
+            parts.start += define(slot, start, site)
+        found, condition = ops.le(const(0, dtype), place), search.condition
+        if best:
+            condition = substitute(condition, {best.name: kept[best.contest.candidate]})
+        elif search.takes_first:
+            condition = ops.all_of([condition, ops.negate(found)])
         parts.step += define(wins, ops.all_of([LIVE, condition]), site)
-        for slot, value in ((place, self.index), *((kept[c], search.values[c]) for c in kept)):
+        for value, slot in ((self.index, place), *kept.items()):
             parts.step.append(assign(slot, ops.select(wins, value, slot), site))
 
         def reduced(name: str, op: str, value: Expr, guard: Expr) -> Expr:
@@ -214,17 +217,16 @@ class _Chunks:
             parts.finish.append(assign(total, ops.binary(op, total, value), site, guard))
             return total
 
-        found, earliest = ops.le(const(0, dtype), place), False
-        if leader and search.contest:
-            best = reduced("best", among_contributions(search.contest.op), kept[leader], found)
-            found = ops.all_of([found, ops.eq(kept[leader], best)])
-            earliest = not search.contest.takes_ties
-        op = "min" if earliest else "max"
+        if best:
+            own = kept[best.contest.candidate]
+            overall = reduced("best", among_contributions(best.contest.op), own, found)
+            found = ops.all_of([found, ops.eq(own, overall)])
+        op = "min" if search.takes_first else "max"
         winner = reduced("winner", op, place, found)
         any_found = ops.negate(ops.eq(winner, identity(op, dtype)))
         for scalar, value in search.values.items():
             if value.buffers.isdisjoint(changing):
                 value = substitute(value, {self.index: winner})
             else:
-                value = reduced(scalar.old.value, "max", kept[scalar], ops.eq(place, winner))
+                value = reduced(scalar.old.value, "max", kept[value], ops.eq(place, winner))
             parts.after.append(assign(scalar.element, value, site, any_found))

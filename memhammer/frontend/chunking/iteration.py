@@ -7,7 +7,7 @@ iteration ends as one formula of the values that the scalars had at its start.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from memhammer.frontend.kernel import Nest
@@ -54,6 +54,16 @@ class Carried:
 class Iteration:
     loop: For  # its body is only allocations, nests and loops of those
     carried: tuple[Carried, ...]
+
+
+def mentions(stmt: Stmt, name: Expr) -> bool:
+    return any(name in expr.vars for inner in statements([stmt]) for expr in inner.exprs())
+
+
+def is_read(scalar: Carried, carried: Iterable[Carried], body: Body) -> bool:
+    """Whether the body or another scalar needs its running value."""
+    by_others = any(scalar.old in other.new.vars for other in carried if other is not scalar)
+    return by_others or any(mentions(stmt, scalar.old) for stmt in body)
 
 
 def temporary(name: str, dtype: str) -> Expr:

@@ -13,20 +13,21 @@ from memhammer.frontend.chunking.iteration import (
     InOrder,
     Iteration,
     define,
+    is_read,
+    mentions,
     temporary,
 )
+from memhammer.frontend.chunking.searches import Search, find_searches
 from memhammer.frontend.kernel import Kernel, Nest
 from memhammer.frontend.nests import meeting_buffers
 from memhammer.frontend.reductions import (
-    Contest,
     Update,
     as_choice,
-    as_contest,
     as_reduction,
     as_update,
 )
 from memhammer.frontend.scans import prefix
-from memhammer.ir import dtypes, ops
+from memhammer.ir import ops
 from memhammer.ir.expr import Buffer, Expr, var
 from memhammer.ir.rewrite import substitute
 from memhammer.ir.stmt import (
@@ -47,16 +48,6 @@ SLOT, LIVE = var("slot", "int32", 0), var("live", "bool")
 
 
 @dataclass(frozen=True, eq=False)
-class Search:
-    """Scalars that end with the values of one iteration: the best by `contest`, else the last."""
-
-    condition: Expr  # under which an iteration sets them; it may hold the leader's `old`
-    values: dict[Carried, Expr]
-    leader: Carried | None = None
-    contest: Contest | None = None
-
-
-@dataclass(frozen=True, eq=False)
 class ParallelLoop:
     """Its iterations are independent, but for `reductions`, the scans and `searches`."""
 
@@ -73,9 +64,9 @@ def parallelize(
     """`outside` counts uses outside the loop, and `numbers` are elements that start as no NaN."""
     loop = iteration.loop
     body = rewrite(loop.body, _guarded)
-    searches, carried = _led_searches(list(iteration.carried), body, numbers)
+    searches, carried = find_searches(list(iteration.carried), body, loop.var, numbers)
     carries = []
-    while scanned := next((c for c in carried if _can_scan(c, carried, body, searches)), None):
+    while scanned := next((c for c in carried if _can_scan(c, carried, body)), None):
         body, carry, old = _scan(scanned, body)
         carries.append((scanned, carry))
         carried = [_with(c, scanned.old, old) for c in carried if c is not scanned]
@@ -83,9 +74,7 @@ def parallelize(
     for scalar in carried:
         others = [c for c in carried if c is not scalar]
         condition, value = as_choice(scalar.new, scalar.old) or (ops.TRUE, scalar.new)
-        if _is_read(scalar, others, body, searches) or any(
-            c.old in scalar.new.vars for c in others
-        ):
+        if is_read(scalar, others, body) or any(c.old in scalar.new.vars for c in others):
             raise _unknown(scalar)
         if scalar.old not in condition.vars | value.vars:
             if outside[scalar.element.value]:
@@ -118,73 +107,9 @@ def _with(scalar: Carried, old: Expr, value: Expr) -> Carried:
     return dataclasses.replace(scalar, new=substitute(scalar.new, {old: value}))
 
 
-def _mentions(stmt: Stmt, name: Expr) -> bool:
-    return any(name in expr.vars for inner in statements([stmt]) for expr in inner.exprs())
-
-
-def _is_read(
-    scalar: Carried, others: Sequence[Carried], body: Body, searches: Sequence[Search]
-) -> bool:
-    formulas = [other.new for other in others if other is not scalar]
-    formulas += [member.new for search in searches for member in search.values]
-    return any(scalar.old in f.vars for f in formulas) or any(
-        _mentions(s, scalar.old) for s in body
-    )
-
-
-def _led_searches(
-    carried: list[Carried], body: Body, numbers: frozenset[Expr]
-) -> tuple[list[Search], list[Carried]]:
-    """Each extreme with the scalars that are set along with it, and the remaining scalars."""
-    searches: list[Search] = []
-    olds = {scalar.old for scalar in carried}
-    for leader in tuple(carried):
-        followers = [c for c in carried if c is not leader and leader.old in c.new.vars]
-        choices = [as_choice(c.new, c.old) for c in followers]
-        if leader not in carried or not followers or not choices[0]:
-            continue
-        condition = choices[0][0]
-        contest = _contest(leader, condition, leader.element in numbers)
-        values = {
-            c: x[1] for c, x in zip(followers, choices, strict=True) if x and x[0] is condition
-        }
-        if (
-            not contest
-            or len(values) < len(followers)
-            or any(_mentions(s, leader.old) for s in body)
-        ):
-            continue
-        values[leader] = contest.candidate
-        rest = [scalar for scalar in carried if scalar not in values]
-        free = all(olds.isdisjoint(e.vars) for e in (contest.eligible, *values.values()))
-        if free and not any(_is_read(member, rest, body, searches) for member in values):
-            searches.append(Search(condition, values, leader, contest))
-            carried = rest
-    return searches, carried
-
-
-def _contest(leader: Carried, condition: Expr, starts_as_number: bool) -> Contest | None:
-    """How the leader changes, if that is just where the condition holds."""
-    if (update := as_update(leader.new, leader.old)) is None:
-        return None
-    exact = starts_as_number or not dtypes.is_float(leader.old.dtype)
-    tests = (part for part in ops.conjuncts(condition) if leader.old in part.vars)
-    for candidate in (side for test in tests for side in test.args):
-        if candidate.dtype != leader.old.dtype:
-            continue
-        new = ops.select(condition, candidate, leader.old)
-        contest, same = as_contest(new, leader.old, leader.old), as_update(new, leader.old)
-        if contest and same and same.contribution is update.contribution:
-            if update.op == same.op or (exact and update.op == among_contributions(same.op)):
-                return contest
-    return None
-
-
-def _can_scan(
-    scalar: Carried, carried: Sequence[Carried], body: Body, searches: Sequence[Search]
-) -> bool:
+def _can_scan(scalar: Carried, carried: Sequence[Carried], body: Body) -> bool:
     alone = not any(c.old in scalar.new.vars for c in carried if c is not scalar)
-    return alone and _is_read(scalar, carried, body, searches)
+    return alone and is_read(scalar, carried, body)
 
 
 def _scan(scalar: Carried, body: Body) -> tuple[Body, Update, Expr]:
@@ -192,7 +117,7 @@ def _scan(scalar: Carried, body: Body) -> tuple[Body, Update, Expr]:
     if (update := as_update(scalar.new, scalar.old)) is None:
         raise _unknown(scalar)
     op, dtype, name, site = update.op, scalar.old.dtype, scalar.old.value, scalar.site
-    first = next((i for i, stmt in enumerate(body) if _mentions(stmt, scalar.old)), len(body))
+    first = next((i for i, stmt in enumerate(body) if mentions(stmt, scalar.old)), len(body))
     early, late = _needed_first(body[first:], update.contribution, scalar)
     term, before = temporary(f"{name}_term", dtype), temporary(f"{name}_before", dtype)
     earlier = prefix(among_contributions(op), term, SLOT)
@@ -212,7 +137,7 @@ def _needed_first(rest: Body, contribution: Expr, scalar: Carried) -> tuple[Body
         inner = list(statements([stmt]))
         made = buffers_written(*inner) | {s.buffer for s in inner if isinstance(s, Alloc)}
         if not made.isdisjoint(needed):
-            if _mentions(stmt, scalar.old) or not all(buffer.in_registers for buffer in made):
+            if mentions(stmt, scalar.old) or not all(buffer.in_registers for buffer in made):
                 raise _unknown(scalar)
             needed |= {buffer for s in inner for expr in s.exprs() for buffer in expr.buffers}
             early.insert(0, stmt)

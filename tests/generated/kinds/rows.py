@@ -113,7 +113,7 @@ def _search(row):
         term, sign = row.term(), w.pick("<", ">", ">", "<=", ">=")
         wins = f"{term} {sign} {best}" + w.pick("", "", "", f" or {row.at} == 0")
         label = w.pick(row.at, row.at, k.array("int32")(row.at))
-        match w.pick("if", "if", "select", "extreme", "last"):
+        match w.pick("if", "if", "select", "extreme", "last", "first", "place"):
             case "if":
                 with w.under(f"if {wins}"):
                     for target, value in w.rng.sample([(best, term), (place, label)], 2):
@@ -124,6 +124,14 @@ def _search(row):
             case "extreme":
                 k.assign(place, f"T.Select({wins}, {label}, {place})")
                 k.assign(best, f"T.{'max' if '>' in sign else 'min'}({best}, {term})")
+            case "first":
+                with w.under(f"if {term} > {row.number(7)} and {place} < 0"):
+                    k.assign(place, row.at)
+                    k.assign(best, term)
+            case "place":
+                holder = row.data(row.unit, Index(f"({place} + 1)", row.length))
+                with w.under(f"if {row.data(row.unit, row.at)} {sign} {holder}"):
+                    k.assign(place, f"{row.at} - 1")
             case "last":
                 with w.under(
                     f"if {w.pick(f'{term} == {row.number(1)}', f'{row.at} == {k.outer()}')}"
