@@ -240,9 +240,11 @@ def _write_boxes(context: Context, step: Ahead) -> None:
         )
         # Hoisted out of the loop, this rare path's addresses would fill the producers' registers.
         lane = context.threads.lane
-        afresh = var_like("lane", lane)
-        own = ops.call(intrinsics.SHUFFLE, "int32", lane, lane) % lane.extent
-        by_lanes = (Let(afresh, own), *substituted(by_lanes, {lane: afresh}))
+        copies = {x: var_like(x.value, x) for x in (lane, *box.stride.vars) if x.dtype == "int32"}
+        own = {x: ops.call(intrinsics.SHUFFLE, "int32", x, lane) for x in copies}
+        own[lane] %= lane.extent
+        lets = (Let(copies[x], own[x]) for x in sorted(copies, key=lambda x: x.serial))
+        by_lanes = (*lets, *substituted(by_lanes, copies))
         usable = ops.all_of([boxes.can_copy(box), inside])
         emitter.emit(If(usable, by_lanes, body=by_boxes))
 
