@@ -99,6 +99,17 @@ def corrected(pc: int, target: str, mnemonic: str, step: Step) -> Step:
         for source, place, old in zip(sources, places, saved, strict=True):
             np.copyto(place, old, where=~wave.active() if source == result else True)
 
+    def with_sdwa_modifiers(wave: Wave) -> None:
+        """It ignores `abs` and `neg` on a selected half. This takes them on the first source."""
+        place, sign = wave.vgpr[bits(word, 32, 8)], 0x8000 << 16 * (bits(word, 48, 3) == 5)
+        old = place.copy()
+        place[:] = place & ~np.uint32(sign * bits(word, 53, 1)) ^ sign * bits(word, 52, 1)
+        step(wave)
+        is_result = bits(word, 17, 8) == bits(word, 32, 8)
+        np.copyto(place, old, where=~wave.active() if is_result else True)
+
+    if mnemonic.startswith("v_cvt_f32_f16") and bits(word, 0, 9) == 249 and not bits(word, 31, 1):
+        return with_sdwa_modifiers
     if mnemonic.startswith(_FLUSHING):
         return flushing
     if mnemonic.startswith(("ds_read", "ds_write", "ds_load", "ds_store")):

@@ -44,3 +44,19 @@ def test_arithmetic_keeps_subnormals():
     values = np.arange(64, dtype="uint32").view("float32")
     got, _ = run("B[i] = A[i] + S[63 - i]", values, "gfx942")
     np.testing.assert_array_equal(got.view("uint32"), 63)
+
+
+def test_a_widened_upper_half_can_be_negated():
+    func = parse("""
+@T.prim_func(s_tir=True)
+def f(A: T.Buffer((64, 2), "float16"), B: T.Buffer((64, 2), "float32")):
+    for t in T.thread_binding(64, thread="threadIdx.x"):
+        for i in range(2):
+            B[t, i] = T.float32(A[t, i] * T.float16(-1))
+""")
+    values = np.arange(-64, 64, dtype="float16").reshape(64, 2)
+    (_, got), launch = simulated(
+        func, "gfx942", values, np.zeros((64, 2), "f4"), launcher=emulator()
+    )
+    assert "v_cvt_f32_f16_sdwa v" in launch.assembly
+    np.testing.assert_array_equal(got, -values)
