@@ -11,7 +11,9 @@ import os
 from typing import Any, ClassVar
 
 import torch
+from vllm import envs
 from vllm.config import get_current_vllm_config_or_none
+from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8StaticTensorSym
 from vllm.v1.attention.backend import AttentionBackend, AttentionType, MultipleOf
 from vllm.v1.attention.backends.triton_attn import (
     TritonAttentionImpl,
@@ -73,14 +75,21 @@ class MemhammerBackend(AttentionBackend):
     def supports_non_causal(cls) -> bool:
         return True
 
+    @classmethod
+    def supports_mm_prefix(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_batch_invariance(cls) -> bool:
+        return True
+
 
 class MemhammerMetadataBuilder(TritonAttentionMetadataBuilder):
     def __init__(
         self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        if device.type == "cuda":  # an unknown chip is refused now, not at the first request
-            lookup(mh.current_arch(torch.empty(0, device=device)))
+        check_chip(device)
 
 
 class MemhammerImpl(TritonAttentionImpl):
@@ -93,10 +102,11 @@ class MemhammerImpl(TritonAttentionImpl):
                 "sequences: use --attention-backend TRITON_ATTN"
             )
         self.supports_quant_query_input = False  # the products would only widen it again
-        _load_bundles(os.environ.get("MEMHAMMER_BUNDLE", ""))
+        self._is_batch_invariant = bool(envs.VLLM_BATCH_INVARIANT)
+        load_bundles()
 
     def fused_output_quant_supported(self, quant_key: Any) -> bool:
-        return False
+        return bool(quant_key == kFp8StaticTensorSym)
 
     def forward(
         self,
@@ -135,11 +145,20 @@ class MemhammerImpl(TritonAttentionImpl):
             fp8=self.fp8_dtype if is_fp8 else None,
             scales=(layer._q_scale, layer._k_scale, layer._v_scale) if is_fp8 else (),
             clamps_prefix=getattr(layer, "mm_prefix_clamp_sliding_window", False),
+            is_batch_invariant=self._is_batch_invariant,
         )
 
 
-@functools.cache
-def _load_bundles(paths: str) -> None:
+def check_chip(device: torch.device) -> None:
+    """An unknown chip is refused at start-up, and not at the first request."""
+    if device.type == "cuda":
+        lookup(mh.current_arch(torch.empty(0, device=device)))
+
+
+def load_bundles() -> None:
     """In a worker, since loading looks at the GPUs."""
-    for path in filter(None, paths.split(os.pathsep)):
-        mh.load_bundle(os.path.expanduser(path))
+    for path in filter(None, os.environ.get("MEMHAMMER_BUNDLE", "").split(os.pathsep)):
+        _load_once(os.path.expanduser(path))
+
+
+_load_once = functools.cache(mh.load_bundle)

@@ -7,23 +7,23 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 import torch
 
 from memhammer.kernels._integrations.vllm import unified_attention
 
 
-class Batch(Protocol):
-    """What is read of vLLM's attention metadata."""
+@dataclass
+class Batch:
+    """What is read of the metadata of vLLM's Triton back end, which may stand in for this."""
 
     query_start_loc: torch.Tensor
     seq_lens: torch.Tensor
     block_table: torch.Tensor
     max_query_len: int
     max_seq_len: int
-    causal: bool
-    mm_prefix_range_tensor: torch.Tensor | None
+    causal: bool = True
+    mm_prefix_range_tensor: torch.Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,7 @@ class Layer:
     fp8: torch.dtype | None = None  # of the cache, which vLLM holds as bytes
     scales: Sequence[torch.Tensor] = ()  # of q, k and v, where those are fp8
     clamps_prefix: bool = False  # the window also limits a multimodal prefix
+    is_batch_invariant: bool = False  # then prefill and decode must agree too, so one kernel serves
 
     def split(self, cache: torch.Tensor) -> Sequence[torch.Tensor]:
         """K and V of a [pages, kv heads, tokens, 2 * size] cache, with tokens before heads."""
@@ -54,6 +55,14 @@ class Layer:
         """Over a paged cache."""
         pages = batch.seq_lens, batch.max_seq_len, batch.block_table
         self._attend((q, k, v, out), batch, pages, batch.causal, output_scale)
+
+    def attend_latent(
+        self, q: torch.Tensor, cache: torch.Tensor, rank: int, batch: Batch
+    ) -> torch.Tensor:
+        """Over MLA's [pages, tokens, size] cache, whose first `rank` columns are also V."""
+        k, out = cache.unsqueeze(2), q.new_zeros(*q.shape[:2], rank)  # padding is not written
+        self.attend(q, k, k[..., :rank], out, batch)
+        return out
 
     def encode(
         self,
@@ -79,9 +88,7 @@ class Layer:
         output_scale: torch.Tensor | None,
     ) -> None:
         lengths, longest, table = pages
-        # Some checkpoints give a scale as a vector of one, which would need kernels of its own.
-        scales = (x.view(()) if x.dim() else x for x in self.scales)
-        q_scale, k_scale, v_scale = scales if self.fp8 else (None, None, None)
+        q_scale, k_scale, v_scale = map(_scalar, self.scales) if self.fp8 else (None, None, None)
         unified_attention(
             *operands,
             cu_seqlens_q=batch.query_start_loc,
@@ -100,7 +107,14 @@ class Layer:
             alibi_slopes=self.alibi_slopes,
             use_alibi_sqrt=self.alibi_sqrt,
             sinks=self.sinks,
-            output_scale=output_scale,
+            output_scale=None if output_scale is None else _scalar(output_scale),
             mm_prefix_range=batch.mm_prefix_range_tensor,
             mm_prefix_clamp_sliding_window=self.clamps_prefix,
+            batch_invariant=self.is_batch_invariant,
+            decode=False if self.is_batch_invariant else None,
         )
+
+
+def _scalar(scale: torch.Tensor) -> torch.Tensor:
+    """Checkpoints give a scale in any rank, each of which would need kernels of its own."""
+    return scale.view(()) if scale.dim() else scale

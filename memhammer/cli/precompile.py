@@ -54,6 +54,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("by a vLLM server, with these options of its own").add_argument
     add("--vllm", action="store_true", help="build what --attention-backend MEMHAMMER calls")
     add("--kv-cache-dtype", choices=_VLLM_CACHES, action="append", help="may be repeated")
+    add("--batch-invariant", action="store_true", help="for VLLM_BATCH_INVARIANT=1")
+    add("--fuse-attn-quant", action="store_true", help="for the compilation pass of that name")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -94,8 +96,9 @@ def _server_of(args: argparse.Namespace) -> Server | None:
     from memhammer.deploy.vllm_server import make_server
 
     if not args.vllm:
-        if args.kv_cache_dtype:
-            raise ValueError("--kv-cache-dtype is vLLM's option: add --vllm, or give --cache-dtype")
+        for option in ("kv-cache-dtype", "batch-invariant", "fuse-attn-quant"):
+            if getattr(args, option.replace("-", "_")):
+                raise ValueError(f"--{option} describes a vLLM server: add --vllm")
         return None
     if args.cache_dtype:
         raise ValueError("vLLM picks the fp8 format: give --kv-cache-dtype fp8, not --cache-dtype")
@@ -103,7 +106,12 @@ def _server_of(args: argparse.Namespace) -> Server | None:
         raise ValueError("--value-size does not go with --vllm, whose K and V have one size")
     if any(size % 16 for size in args.block_size or ()):
         raise ValueError("the vLLM back end takes a --block-size that is a multiple of 16")
-    return make_server(args.config, args.dtype, args.kv_cache_dtype or ["auto"])
+    server = make_server(args.config, args.dtype, args.kv_cache_dtype or ["auto"])
+    if server.latent and args.batch_invariant:
+        raise ValueError("the back end for MLA is not batch invariant")
+    return dataclasses.replace(
+        server, is_batch_invariant=args.batch_invariant, quantizes_output=args.fuse_attn_quant
+    )
 
 
 def _check_output(args: argparse.Namespace) -> None:

@@ -63,7 +63,7 @@ def _serve(model: Model, serving: Serving, arch: str) -> None:
     for page in serving.pages:
         if serving.vllm:
             for layer in layers_of(model, serving.vllm, arch):
-                serve_vllm(layer, serving.vllm, page)
+                serve_vllm(layer, serving.vllm, page, arch)
         else:
             serve_paged(model, page)
         if serving.shards:

@@ -13,10 +13,12 @@ import torch
 from memhammer.arch import lookup
 from memhammer.deploy.models import Model, read_config
 from memhammer.deploy.recording import BATCHES, blank, layer_options
-from memhammer.kernels._integrations.vllm_layer import Layer
+from memhammer.kernels._integrations.vllm_layer import Batch, Layer
 
 _HALF_TYPES = ("float16", "bfloat16")
 _GENERATIVE = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
+_WITH_IMAGE_PREFIXES = ("bagel", "gemma3", "molmo2", "moondream3", "paligemma", "shieldgemma2")
+_MOST_DRAFTED = 17  # queries of a sequence that MLA's decode is recorded for
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,10 @@ class Server:
     dtypes: tuple[str, ...]
     fp8_caches: tuple[bool, ...]  # some layers' caches may be left at 16 bits
     has_encoder: bool = False
+    has_image_prefixes: bool = False  # whose tokens see each other both ways
+    latent: tuple[int, int] | None = None  # MLA's rank, and the size of its rotary part
+    is_batch_invariant: bool = False
+    quantizes_output: bool = False
 
 
 def make_server(config: Path | None, dtype: str | None, cache_dtypes: list[str]) -> Server:
@@ -44,7 +50,17 @@ def make_server(config: Path | None, dtype: str | None, cache_dtypes: list[str])
     checkpoint = _has_quantized_cache(outer.get("quantization_config") or {})
     fp8 = (name.startswith("fp8") or (name == "auto" and checkpoint) for name in cache_dtypes)
     encodes = any(not name.endswith(_GENERATIVE) for name in outer.get("architectures") or ())
-    return Server(dtypes, tuple(set(fp8)), has_encoder=encodes)
+    language = outer | text
+    prefixes = outer.get("model_type") in _WITH_IMAGE_PREFIXES
+    prefixes |= language.get("use_bidirectional_attention") == "vision"
+    rank = language.get("kv_lora_rank")
+    return Server(
+        dtypes,
+        tuple(set(fp8)),
+        has_encoder=encodes,
+        has_image_prefixes=outer.get("is_mm_prefix_lm", prefixes),
+        latent=(rank, language.get("qk_rope_head_dim") or 0) if rank else None,
+    )
 
 
 def _has_quantized_cache(quantization: Mapping[str, Any]) -> bool:
@@ -54,42 +70,68 @@ def _has_quantized_cache(quantization: Mapping[str, Any]) -> bool:
     )
 
 
+def _fp8_of(arch: str) -> str:
+    """vLLM uses the e4m3 that the chip has."""
+    return next((name for name in lookup(arch).fp8 if "e4m3" in name), "float8_e4m3fn")
+
+
 def layers_of(model: Model, server: Server, arch: str) -> Iterator[Model]:
-    """vLLM pads V to the size of K, and uses the e4m3 that the chip has."""
-    fp8 = next((name for name in lookup(arch).fp8 if "e4m3" in name), "float8_e4m3fn")
+    if server.latent:
+        model = replace(
+            model, kv_heads=1, head_size=sum(server.latent), value_size=server.latent[0]
+        )
+    else:  # V is padded to the size of K
+        model = replace(model, value_size=model.head_size)
     for dtype, is_fp8 in itertools.product(server.dtypes, server.fp8_caches):
-        cache_dtype = fp8 if is_fp8 else None
-        yield replace(model, dtype=dtype, cache_dtype=cache_dtype, value_size=model.head_size)
+        yield replace(model, dtype=dtype, cache_dtype=_fp8_of(arch) if is_fp8 else None)
 
 
-@dataclass
-class _Batch:
-    query_start_loc: torch.Tensor
-    seq_lens: torch.Tensor
-    block_table: torch.Tensor
-    max_query_len: int
-    max_seq_len: int
-    causal: bool
-    mm_prefix_range_tensor: torch.Tensor | None = None
-
-
-def serve_vllm(model: Model, server: Server, page: int) -> None:
-    size, dtype = model.head_size, model.dtype
-    cache = blank("uint8" if model.cache_dtype else dtype, 2, model.kv_heads, page, 2 * size)
-    for layer, (count, queries, keys) in itertools.product(_layers(model), BATCHES):
-        q = blank(dtype, queries + count - 1, model.heads, size)
+def serve_vllm(model: Model, server: Server, page: int, arch: str) -> None:
+    """`model` is one of `layers_of`."""
+    for layer, (count, queries, keys) in itertools.product(_layers(model, server), BATCHES):
         lengths = blank("int32", count + 1), blank("int32", count)
-        batch = _Batch(*lengths, blank("int32", count, -(-keys // page)), queries, keys, True)
-        out, (k, v) = torch.empty_like(q), layer.split(cache)
-        layer.attend(q, k, v, out, batch)
-        if model.bidirectional:
-            layer.attend(q, k, v, out, replace(batch, causal=False))
-        if model.bidirectional or server.has_encoder:
-            own = blank(dtype, len(q), model.kv_heads, size)
-            replace(layer, fp8=None).encode(q, own, own, out, batch)
+        batch = Batch(*lengths, blank("int32", count, -(-keys // page)), queries, keys)
+        if not server.latent:
+            q = blank(model.dtype, queries + count - 1, model.heads, model.head_size)
+            for output, scale in _outputs(model, server, arch):
+                _serve_layer(layer, model, server, page, (q, blank(output, *q.shape), scale), batch)
+        elif queries <= _MOST_DRAFTED:
+            q = blank(model.dtype, queries * count, model.heads, model.head_size)
+            cache = blank(model.cache_dtype or model.dtype, 2, page, model.head_size)
+            layer.attend_latent(q, cache, model.value_size, batch)
 
 
-def _layers(model: Model) -> Iterator[Layer]:
+def _outputs(model: Model, server: Server, arch: str) -> Iterator[tuple[str, torch.Tensor | None]]:
+    """The output's type and scale. vLLM may fuse the quantization into only some layers."""
+    yield model.dtype, None
+    if server.quantizes_output:
+        yield _fp8_of(arch), blank("float32")
+
+
+def _serve_layer(
+    layer: Layer,
+    model: Model,
+    server: Server,
+    page: int,
+    operands: tuple[torch.Tensor, torch.Tensor, torch.Tensor | None],
+    batch: Batch,
+) -> None:
+    (q, out, scale), stored = operands, "uint8" if model.cache_dtype else model.dtype
+    k, v = layer.split(blank(stored, 2, model.kv_heads, page, 2 * model.head_size))
+    layer.attend(q, k, v, out, batch, scale)
+    if server.has_image_prefixes:
+        ranges = blank("int32", len(batch.seq_lens), 2, 2)
+        for clamps in {False, layer.window > 0}:
+            with_images = replace(batch, mm_prefix_range_tensor=ranges)
+            replace(layer, clamps_prefix=clamps).attend(q, k, v, out, with_images, scale)
+    if model.bidirectional:
+        layer.attend(q, k, v, out, replace(batch, causal=False), scale)
+    if model.bidirectional or server.has_encoder:
+        own = blank(model.dtype, len(q), model.kv_heads, model.head_size)
+        replace(layer, fp8=None).encode(q, own, own, out, batch, scale)
+
+
+def _layers(model: Model, server: Server) -> Iterator[Layer]:
     for options in layer_options(model):
         yield Layer(
             scale=model.head_size**-0.5,
@@ -99,4 +141,5 @@ def _layers(model: Model) -> Iterator[Layer]:
             sinks=options["sinks"],
             fp8=getattr(torch, model.cache_dtype) if model.cache_dtype else None,
             scales=[blank("float32")] * 3,
+            is_batch_invariant=server.is_batch_invariant,
         )

@@ -9,7 +9,17 @@ from pathlib import Path
 from unittest import mock
 
 import torch
-from server import ARCH, HEADS, KV_HEADS, SIZE, Worker, configure, pretend_to_be_rocm, write_model
+from server import (
+    ARCH,
+    HEADS,
+    KV_HEADS,
+    SIZE,
+    LatentWorker,
+    Worker,
+    configure,
+    pretend_to_be_rocm,
+    write_model,
+)
 
 OURS = "--attention-backend MEMHAMMER"
 # The new tokens of each sequence: prefill, decode, a mixed batch with a new prompt, and drafts.
@@ -50,7 +60,7 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum as Backends
 before = set(Backends.__members__)
 with mock.patch.multiple(torch.cuda, _lazy_init=None, device_count=None, is_available=None):
     load_general_plugins()
-assert set(Backends.__members__) - before == {"MEMHAMMER"}
+assert set(Backends.__members__) - before == {"MEMHAMMER", "MEMHAMMER_MLA"}
 assert not any(backend.is_overridden() for backend in Backends)
 assert not {"tvm", "memhammer.kernels._integrations.vllm_backend"} & set(sys.modules)
 import tilelang, tvm
@@ -159,6 +169,58 @@ class Forward(unittest.TestCase):
         for kind in ("encoder_decoder", "encoder_only"):
             with self.subTest(kind):
                 self.serve(Worker(configure(OURS), attn_type=kind), [[40, 1, 21]], causal=False)
+
+    def test_an_images_tokens_see_each_other(self):
+        worker = Worker(configure(OURS, is_mm_prefix_lm=True))
+        self.serve(worker, [[40, 35], [1, 1]], spans=[(3, 17), (20, 33)])
+
+    def test_a_fused_fp8_output(self):
+        from vllm.model_executor.layers.quantization.utils import quant_utils
+
+        import memhammer as mh
+
+        worker = Worker(configure(OURS))
+        impl, forward = worker.layer.impl, worker.layer.impl.forward
+        self.assertTrue(impl.fused_output_quant_supported(quant_utils.kFp8StaticTensorSym))
+        self.assertFalse(impl.fused_output_quant_supported(quant_utils.kNvfp4Dynamic))
+
+        def fused(*args, output, **_):
+            """The call as vLLM's compilation pass rewrites it."""
+            narrow = torch.empty_like(output, dtype=impl.fp8_dtype)
+            forward(*args, output=narrow, output_scale=torch.full((1, 1), 0.05))
+            output.copy_(narrow.float() * 0.05)
+
+        q, k, v = (torch.randn(30, n, SIZE).half() for n in (HEADS, KV_HEADS, KV_HEADS))
+        with mock.patch.object(impl, "forward", fused), mh.simulate(ARCH):
+            out = worker.step([30], q, k, v)
+        torch.testing.assert_close(out.double(), expected(q, k, v), atol=4e-3, rtol=2**-4)
+
+    def test_batch_invariance(self):
+        """A sequence gets the same bits alone and whole as in pieces beside another."""
+        import memhammer as mh
+
+        tokens = [torch.randn(160, n, SIZE).half() for n in (HEADS, KV_HEADS, KV_HEADS)]
+        with mock.patch.dict(os.environ, VLLM_BATCH_INVARIANT="1"), mh.simulate(ARCH):
+            whole = Worker(configure(OURS)).step([150], *(x[:150] for x in tokens))
+            worker, pieces = Worker(configure(OURS)), []
+            for first, end in ((0, 100), (100, 149), (149, 150)):
+                given = (torch.cat([x[first:end], x[150:155]]) for x in tokens)
+                pieces.append(worker.step([end - first, 5], *given)[:-5])
+        self.assertTrue(torch.equal(whole, torch.cat(pieces)))
+
+    def test_latent_decode(self):
+        import memhammer as mh
+
+        for cache_dtype, scale in (("auto", 1.0), ("fp8", 0.5)):
+            worker = LatentWorker(f"{OURS}_MLA --kv-cache-dtype {cache_dtype}")
+            worker.layer._k_scale.fill_(scale)
+            q, lengths = torch.randn(2, HEADS, 576).half(), [130, 7]
+            with self.subTest(cache_dtype), mh.simulate(ARCH):
+                out = worker.decode(q, lengths)
+                for seq, length in enumerate(lengths):
+                    k = worker.cache.double()[worker.table[seq]].flatten(0, 1)[:length] * scale
+                    want = (q[seq].double() @ k.T * worker.layer.scale).softmax(-1) @ k[:, :512]
+                    torch.testing.assert_close(out[seq].double(), want, atol=4e-3, rtol=4e-3)
 
     def test_tilelang_shares_the_process(self):
         import tilelang  # noqa: F401

@@ -143,3 +143,58 @@ class Worker:
         metadata = {self.NAME: self.builder.build(0, common)}
         with set_forward_context(metadata, self.config, slot_mapping={self.NAME: slots}):
             return self.layer(*parts)[: len(q)].view(q.shape)
+
+
+class LatentWorker:
+    """One of vLLM's MLA layers, over a cache of random numbers. Its writer needs a GPU."""
+
+    NAME = "model.layers.0.attn"
+    SHAPE = (("kv_lora_rank", 512), ("qk_nope_head_dim", 128), ("qk_rope_head_dim", 64))
+
+    def __init__(self, options):
+        from vllm.model_executor.layers.attention import MLAAttention
+        from vllm.model_executor.layers.linear import ColumnParallelLinear
+        from vllm.platforms import current_platform
+        from vllm.v1.attention.backends.mla.prefill.cpu_sdpa import CPUSDPAMLAPrefillBackend
+        from vllm.v1.kv_cache_interface import AttentionSpec
+
+        shape = dict(self.SHAPE, v_head_dim=128, q_lora_rank=None)
+        kind = {"architectures": ["DeepseekV2ForCausalLM"], "model_type": "deepseek_v2"}
+        config = configure(options, num_key_value_heads=HEADS, **kind, **shape)
+        with loading(config):
+            self.layer = MLAAttention(
+                HEADS,
+                192**-0.5,
+                kv_b_proj=ColumnParallelLinear(512, HEADS * 256, bias=False, disable_tp=True),
+                cache_config=config.cache_config,
+                prefix=self.NAME,
+                prefill_backend_cls=CPUSDPAMLAPrefillBackend,
+                **shape,
+            )
+            dtype = current_platform.fp8_dtype() if "fp8" in options else torch.float16
+            spec = AttentionSpec(block_size=64, num_kv_heads=1, head_size=576, dtype=dtype)
+            builder = self.layer.get_attn_backend().get_builder_cls()
+            self.builder = builder(spec, [self.NAME], config, torch.device("cpu"))
+        self.cache = torch.randn(PAGES, 64, 576).to(dtype)
+        self.table = torch.randperm(PAGES).int().view(-1, 4)
+
+    def decode(self, q, lengths):
+        from vllm.v1.attention.backend import CommonAttentionMetadata
+
+        starts, lengths = torch.arange(len(q) + 1).int(), torch.tensor(lengths).int()
+        common = CommonAttentionMetadata(
+            query_start_loc=starts,
+            query_start_loc_cpu=starts,
+            seq_lens=lengths,
+            seq_lens_cpu_upper_bound=lengths,
+            num_reqs=len(q),
+            num_actual_tokens=len(q),
+            max_query_len=1,
+            max_seq_len=int(lengths.max()),
+            block_table_tensor=self.table[: len(q)],
+            slot_mapping=torch.full((len(q),), -1),
+        )
+        metadata = self.builder.build(0, common)
+        return self.layer.impl.forward_mqa(
+            q.split([512, 64], -1), self.cache, metadata, self.layer
+        )[0]

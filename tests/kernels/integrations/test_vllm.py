@@ -8,6 +8,7 @@ import re
 import sys
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ import memhammer as mh
 from memhammer.cli import main
 from memhammer.deploy import precompile
 from memhammer.deploy.recording import recording
-from memhammer.kernels._integrations.vllm_layer import Layer
+from memhammer.kernels._integrations.vllm_layer import Batch, Layer
 
 CONFIG = {"hidden_size": 256, "num_attention_heads": 8, "num_key_value_heads": 2}
 FP8_CHECKPOINT = {"quantization_config": {"kv_cache_scheme": {"num_bits": 8}}}
@@ -36,24 +37,25 @@ def test_registering_is_repeatable_and_survives_pickling(monkeypatch):
 
     registry = SimpleNamespace(AttentionBackendEnum=Backends)
     monkeypatch.setitem(sys.modules, "vllm.v1.attention.backends.registry", registry)
-    member = entry_point()()
-    assert entry_point()() is member is Backends["MEMHAMMER"]
+    entry_point()()
+    member = Backends["MEMHAMMER"]
+    entry_point()()
+    assert dict(Backends.__members__) == {"MEMHAMMER": member, "MEMHAMMER_MLA": mock.ANY}
     saved = pickle.dumps(member)
     Backends._member_map_.clear()
     assert pickle.loads(saved).path == member.path
     registry.AttentionBackendEnum = enum.Enum("Older", ["CUSTOM"])
-    assert entry_point()() is None
+    entry_point()()
+    assert list(registry.AttentionBackendEnum.__members__) == ["CUSTOM"]
 
 
 def batch_of(counts, keys=None, width=3):
-    return SimpleNamespace(
+    return Batch(
         query_start_loc=torch.tensor([0, *counts]).cumsum(0).int(),
         seq_lens=torch.tensor(keys or counts).int(),
         block_table=torch.zeros(len(counts), width).int(),
         max_query_len=max(counts),
         max_seq_len=max(keys or counts),
-        causal=True,
-        mm_prefix_range_tensor=None,
     )
 
 
@@ -96,6 +98,27 @@ def test_precompile_covers_a_server_with_those_options(
             batch = batch_of(counts, [n + 5000 for n in counts], width=200)
             layer.attend(q, *layer.split(cache), torch.empty(q.shape, dtype=dtype), batch)
     assert needed and needed.keys() <= precompile._WANTED.keys()
+
+
+def test_precompile_covers_images_fused_outputs_invariance_and_mla(tmp_path, monkeypatch):
+    def check(config, options, serve):
+        (tmp_path / "config.json").write_text(json.dumps(CONFIG | config))
+        command = ["precompile", str(tmp_path), "--vllm", "--dtype", "half", "--arch", "gfx950"]
+        assert main([*command, "-o", str(tmp_path / "b"), *options.split()]) == 0
+        with recording("gfx950", needed := {}):
+            serve()
+        assert needed and needed.keys() <= precompile._WANTED.keys()
+
+    monkeypatch.setattr(precompile, "_compiled", lambda jobs: [])
+    layer, batch = Layer(0.1, window=9, is_batch_invariant=True), batch_of([30, 1])
+    batch.mm_prefix_range_tensor = torch.zeros(2, 1, 2).int()
+    q, cache = torch.empty(31, 8, 32).half(), torch.empty(5, 2, 64, 64).half()
+    operands = q, *layer.split(cache), q.to(torch.float8_e4m3fn), batch, torch.ones(1, 1)
+    images = {"is_mm_prefix_lm": True, "sliding_window": 9}
+    check(images, "--batch-invariant --fuse-attn-quant", lambda: layer.attend(*operands))
+    latent = torch.empty(6, 8, 576).half(), torch.empty(5, 64, 576).half(), 512, batch_of([3, 3])
+    mla = {"kv_lora_rank": 512, "qk_rope_head_dim": 64}
+    check(mla, "", lambda: Layer(0.1).attend_latent(*latent))
 
 
 @pytest.mark.parametrize(
