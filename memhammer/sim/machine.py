@@ -324,7 +324,7 @@ class Machine:
             a = waves.gather(
                 threads, self._value(given["a"], mask), instruction.a, "mk", mask
             ).reshape(-1, 64, instruction.size("k"))
-        product = (a @ operand("b", 2 * len(registers)).swapaxes(1, 2)).reshape(
+        product = waves.matrix_product(a, operand("b", 2 * len(registers)).swapaxes(1, 2)).reshape(
             -1, 16, 2 * len(registers)
         )
         rows, columns = waves.coordinates(instruction.d, "mn")

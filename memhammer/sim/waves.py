@@ -35,12 +35,17 @@ def gather(threads: Threads, value: Array, fragment: Fragment, roles: str, mask:
     return matrix
 
 
+def matrix_product(a: Array, b: Array) -> Array:
+    """Rounded once. In float32, BLAS would round an element by where in the matrix it lies."""
+    return np.matmul(a, b, dtype=np.float64).astype(np.float32)  # type: ignore[no-any-return]
+
+
 def multiply(
     threads: Threads, instruction: MatrixInstruction, a: Array, b: Array, c: Array, mask: Mask
 ) -> Array:
     """One instruction's sums of int8 products are exact in float32."""
-    product = gather(threads, a, instruction.a, "mk", mask) @ gather(
-        threads, b, instruction.b, "kn", mask
+    product = matrix_product(
+        gather(threads, a, instruction.a, "mk", mask), gather(threads, b, instruction.b, "kn", mask)
     )
     rows, columns = coordinates(instruction.d, "mn")
     return product[:, rows, columns].reshape(len(threads), -1).astype(c.dtype) + c  # type: ignore[no-any-return]
