@@ -43,6 +43,7 @@ def pretend_to_be_rocm():
     assert current_platform.is_rocm()
     type(current_platform).device_type = "cpu"
     type(current_platform).dispatch_key = "CPU"
+    type(current_platform).is_pin_memory_available = staticmethod(lambda: False)
 
 
 def write_model(**changes):
@@ -153,7 +154,6 @@ class LatentWorker:
 
     def __init__(self, options):
         from vllm.model_executor.layers.attention import MLAAttention
-        from vllm.model_executor.layers.linear import ColumnParallelLinear
         from vllm.platforms import current_platform
         from vllm.v1.attention.backends.mla.prefill.cpu_sdpa import CPUSDPAMLAPrefillBackend
         from vllm.v1.kv_cache_interface import AttentionSpec
@@ -165,7 +165,7 @@ class LatentWorker:
             self.layer = MLAAttention(
                 HEADS,
                 192**-0.5,
-                kv_b_proj=ColumnParallelLinear(512, HEADS * 256, bias=False, disable_tp=True),
+                kv_b_proj=torch.nn.Linear(512, HEADS * 256, bias=False),
                 cache_config=config.cache_config,
                 prefix=self.NAME,
                 prefill_backend_cls=CPUSDPAMLAPrefillBackend,
