@@ -148,9 +148,9 @@ class Layouts:
             if not access.vars.issuperset(axes):
                 continue
             if not access.value.in_registers:
-                return Feed(
-                    access.value.scope, self._along(access, axes), access.value in self.both_ways
-                )
+                is_widened = dtypes.size(access.dtype) == 1 < dtypes.size(operand.dtype)
+                along, is_fixed = self._along(access, axes), access.value in self.both_ways
+                return Feed(access.value.scope, along, is_fixed, is_widened)
             for copy, source in self._copies_of(access.value):
                 along = self._along(source, copy.axes)
                 moving = access.args[copy.axes.index(along)].vars if along else frozenset()

@@ -36,6 +36,7 @@ class Feed:
     scope: str = ""
     axis: Expr | None = None
     is_fixed: bool = False  # a shared tile whose layout must suit another product too
+    is_widened: bool = False  # bytes that are cast on the way, which no collective load deals out
 
 
 def half_factors(value: Expr) -> tuple[Expr, Expr] | None:
@@ -205,14 +206,17 @@ def _bits_to_raise(
 ) -> Iterator[int]:
     """The role's lane bits that should sit above a full vector."""
     involved = [(f, feed) for f, feed in feeds if any(r == role for r, _ in f.lanes + f.slots)]
-    if arch.collective_loads and any(feed.scope == "shared" for _, feed in involved):
+    is_collective = (feed.scope == "shared" and not feed.is_widened for _, feed in involved)
+    if arch.collective_loads and any(is_collective):
         # Collective loads deliver the instruction's own order. One that only transposes allows
         # another, but two raised bits would send its lanes to every other bank.
         deals_pairs = any(("s", 0) in load.element for load in arch.collective_loads)
         if deals_pairs or (role != "k" and sum(r == role for r, _ in instruction.d.lanes) > 1):
             return
     direct = [
-        f for f, feed in involved if (feed.scope == "global" or feed.is_fixed) and feed.axis is axis
+        f
+        for f, feed in involved
+        if (feed.scope == "global" or feed.is_fixed or feed.is_widened) and feed.axis is axis
     ]
     fragment = direct[0] if direct else instruction.a if role == "k" else instruction.d
     if direct or fragment.slots[0][0] == role:

@@ -30,10 +30,13 @@ class DecodeTiles:
     dot_keys: int = 0  # `keys` for sequences of one query, which then use dot products
     resident: int = 2  # workgroups that keep one compute unit busy
     shortest: int = 128  # keys in a segment
+    float16_products: bool = False  # for an fp8 cache and bfloat16, where widening to it is cheaper
 
     def __post_init__(self) -> None:
         if self.waves % (self.bands * self.slices):
             raise ValueError(f"{self.waves} waves are no multiple of 'bands' times 'slices'")
+        if self.float16_products and self.shared_queries:
+            raise ValueError("'float16_products' needs Q in registers, not 'shared_queries'")
 
     @property
     def key_splits(self) -> int:
@@ -122,11 +125,17 @@ _FAMILIES = {
     "hopper": _Family(_HOPPER, 132, _HOPPER_UNGROUPED),
     "hopper_wgmma": _Family(_HOPPER, 132, _HOPPER_UNGROUPED),
 }
+_LARGEST_FP8_HEAD = 128  # whose queries fit the registers
 _MOST_DOT_ROWS, _MOST_DOT_ELEMENTS = 2, 512
 
 
 def decode_tiles(
-    arch: str, head_size: int, group: int, even_kv_heads: bool, heavy: bool = False
+    arch: str,
+    head_size: int,
+    group: int,
+    even_kv_heads: bool,
+    heavy: bool = False,
+    fp8: bool = False,
 ) -> DecodeTiles:
     """`heavy` says that options or the cache's layout need registers of their own."""
     chip = lookup(arch)
@@ -137,6 +146,9 @@ def decode_tiles(
         tiles = replace(
             _WIDE, slices=max(tiles.slices, 2), stages=tiles.stages, dot_keys=tiles.dot_keys // 2
         )
+    if fp8 and chip.platform == "cuda" and head_size <= _LARGEST_FP8_HEAD:
+        # Twice the keys make the same bytes, and the chip widens fp8 only to float16.
+        tiles = replace(_RING, keys=tiles.keys * 2, shared_queries=False, float16_products=True)
     dots = group <= _MOST_DOT_ROWS and group * head_size <= _MOST_DOT_ELEMENTS
     fewest_rows = min(instruction.size("n") for instruction in chip.matrix)
     rows = fewest_rows if group * MOST_QUERIES <= fewest_rows else tiles.rows

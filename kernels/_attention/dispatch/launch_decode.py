@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from typing import Any
 
 import memhammer as mh
-from memhammer.kernels._attention.checked_call import Call, Config
+from memhammer.kernels._attention.checked_call import FP8_TYPES, Call, Config
 from memhammer.kernels._attention.dispatch import launch_prefill
 from memhammer.kernels._attention.dispatch.launch_segments import Kernel
 from memhammer.kernels._attention.scores import masks
@@ -43,7 +43,9 @@ def default_tiles(arch: str, c: Config, even_kv_heads: bool) -> DecodeTiles:
     odd_pages = 0 < c.page_size < 16 or c.page_size.bit_count() > 1
     converts = c.cache_dtype != c.dtype or 1 in (c.cache_step, c.query_step)
     heavy = odd_pages or converts or c.windowed or not c.plain
-    return schedule.decode_tiles(arch, max(c.size, c.value_size), c.group, even_kv_heads, heavy)
+    return schedule.decode_tiles(
+        arch, max(c.size, c.value_size), c.group, even_kv_heads, heavy, c.cache_dtype in FP8_TYPES
+    )
 
 
 def problem(arch: str, config: Config, serving: Config, even_kv_heads: bool) -> dict[str, Any]:

@@ -9,13 +9,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from operator import add
 from typing import Any
 
 from tvm.script import tirx as T
 
-from memhammer.kernels._attention.checked_call import Config
-from memhammer.kernels._attention.programs.operands import Expr, Operands
+from memhammer.kernels._attention.checked_call import FP8_TYPES, Config
+from memhammer.kernels._attention.programs.operands import Expr, Operands, power_of_two
 from memhammer.kernels._attention.programs.segments import apply_scores, for_each_segment
 from memhammer.kernels._attention.programs.softmax import softmax_step, start_softmax
 from memhammer.kernels._attention.programs.workspace import Work
@@ -24,6 +25,10 @@ from memhammer.schedules.tiles.prefill import padded
 
 
 def decode(config: Config, tiles: DecodeTiles) -> Any:
+    if tiles.float16_products and config.dtype == "bfloat16" and config.cache_dtype in FP8_TYPES:
+        out_dtype = config.out_dtype or config.dtype
+        config = replace(config, dtype="float16", query_dtype="bfloat16", out_dtype=out_dtype)
+
     @T.inline
     def run(segment, part):
         by_matrix = T.meta_var(_attention(segment.args, tiles, matrix=True))
@@ -58,11 +63,28 @@ def _attention(args: Operands, tiles: DecodeTiles, matrix: bool) -> Any:
     # An fp8 cache stays as it is in shared memory, so that the chip can copy it there by itself.
     stored = args.stored_dtype if tiles.shared_keys else dtype
 
+    narrows_queries = config.query_dtype == "bfloat16"
+
     def over_splits(combine: Any, term: Callable[[int], Expr]) -> Expr:
         return functools.reduce(combine, map(term, range(SPLITS)))
 
     def factor(element: Expr) -> Expr:
         return T.float32(T.cast(element, dtype))
+
+    @T.inline
+    def load_narrowed(segment, wave_row, Qt, row_scale):
+        # A power of two for each row brings bfloat16 into float16's range. `row_scale` undoes it.
+        wide = T.alloc_buffer((HEADS, ROWS, SIZE), "float32", scope="local")
+        for h, i, d in T.grid(HEADS, ROWS, SIZE):
+            wide[h, i, d] = T.float32(segment.query(h, wave_row + i, d, config.query_dtype))
+        for h, i in T.grid(HEADS, ROWS):
+            row_scale[h, i] = T.float32(2.0**-100)
+        for h, i, d in T.grid(HEADS, ROWS, SIZE):
+            row_scale[h, i] = T.max(row_scale[h, i], T.fabs(wide[h, i, d]))
+        for h, i in T.grid(HEADS, ROWS):
+            row_scale[h, i] = power_of_two(row_scale[h, i]) * 2.0**-14
+        for h, i, d in T.grid(HEADS, ROWS, SIZE):
+            Qt[h, i, d] = T.cast(wide[h, i, d] * (1 / row_scale[h, i]), dtype)
 
     @T.inline
     def walk_keys(segment, wave, split_max, split_sum, split_acc):
@@ -74,6 +96,7 @@ def _attention(args: Operands, tiles: DecodeTiles, matrix: bool) -> Any:
         acc = T.alloc_buffer((HEADS, ROWS, COLUMNS), "float32", scope=accumulator)
         row_max = T.alloc_buffer((HEADS, ROWS), "float32", scope="local")
         row_sum = T.alloc_buffer((HEADS, ROWS), "float32", scope="local")
+        row_scale = T.alloc_buffer((HEADS, ROWS), "float32", scope="local")
         split = wave % SPLITS
         wave_row = wave // SPLITS % tiles.bands * ROWS
         first_column = wave // (SPLITS * tiles.bands) * COLUMNS
@@ -81,10 +104,13 @@ def _attention(args: Operands, tiles: DecodeTiles, matrix: bool) -> Any:
         q_row = T.meta_var(wave_row if tiles.shared_queries else 0)
         kv_row = T.meta_var(split * KEYS if tiles.shared_keys else 0)
 
-        with T.sblock("load_q"):
-            T.sblock_attr({"auto_copy": 1})
-            for h, i, d in T.grid(HEADS, Q_ROWS, SIZE):
-                Qt[h, i, d] = segment.query(h, i + (0 if tiles.shared_queries else wave_row), d)
+        if narrows_queries:
+            load_narrowed(segment, wave_row, Qt, row_scale)
+        else:
+            with T.sblock("load_q"):
+                T.sblock_attr({"auto_copy": 1})
+                for h, i, d in T.grid(HEADS, Q_ROWS, SIZE):
+                    Qt[h, i, d] = segment.query(h, i + (0 if tiles.shared_queries else wave_row), d)
         start_softmax(args, row_max=row_max, row_sum=row_sum, acc=acc)
 
         for n in T.serial(segment.steps(STEP), annotations={"num_stages": tiles.stages}):
@@ -102,6 +128,9 @@ def _attention(args: Operands, tiles: DecodeTiles, matrix: bool) -> Any:
                 S[h, i, j] = T.float32(0)
             for h, i, j, d in T.grid(HEADS, ROWS, KEYS, SIZE):
                 S[h, i, j] += factor(Qt[h, q_row + i, d]) * factor(Kt[h, kv_row + j, d])
+            if narrows_queries:
+                for h, i, j in T.grid(HEADS, ROWS, KEYS):
+                    S[h, i, j] *= row_scale[h, i]
             apply_scores(segment, S, segment.needs_mask(n, STEP), wave_row, wave_key)
             softmax_step(args, S, P, row_max, row_sum, acc)
             for h, i, d, j in T.grid(HEADS, ROWS, COLUMNS, KEYS):

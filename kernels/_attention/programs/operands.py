@@ -31,6 +31,11 @@ def alignment(dtype: str, step: int) -> int:
     return step if dtype in FP8_TYPES else min(2 * step, 16)
 
 
+def power_of_two(x: Expr) -> Expr:
+    """The largest that is not above a positive float32."""
+    return T.reinterpret("float32", T.reinterpret("int32", x) & _EXPONENT_BITS)
+
+
 def narrowed(result: Expr, dtype: str) -> Expr:
     """A float32 in the output's type. fp8 saturates."""
     if largest := _LARGEST_FP8.get(dtype):
@@ -244,7 +249,7 @@ class Operands(Lengths, Terms):
         # One instruction for each score. The rounding of `row_max * unit` scales a row's weights
         # alike, but for a huge maximum it would take them out of range. A power of two makes it
         # exact, and there changes a weight by no more than a few roundings of its score do.
-        power = T.reinterpret("float32", T.reinterpret("int32", self._unit) & _EXPONENT_BITS)
+        power = power_of_two(self._unit)
         unit = T.Select(T.fabs(row_max) < _COARSE / self._unit, self._unit, power)
         return T.exp2(self._scaled(score, unit, self._scaled(row_max, -unit, self._gain)))
 

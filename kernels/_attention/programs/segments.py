@@ -107,10 +107,10 @@ class Segment:
 
     # Elements of the operands, in `dtype` or else the products' type, and zeros past their edges.
 
-    def query(self, h: Expr, r: Expr, d: Expr) -> Expr:
+    def query(self, h: Expr, r: Expr, d: Expr, dtype: str = "") -> Expr:
         inside = T.And(self.has_row(r), d < self.args.config.size)
-        element = T.cast(self.args.Q[self.index(h, r, d)], self.args.dtype)
-        return T.if_then_else(inside, element, T.cast(0, self.args.dtype))
+        element = T.cast(self.args.Q[self.index(h, r, d)], dtype or self.args.dtype)
+        return T.if_then_else(inside, element, T.cast(0, dtype or self.args.dtype))
 
     def key(self, h: Expr, key: Expr, d: Expr, dtype: str = "") -> Expr:
         return self._or_zero(self.args.key, h, key, d, self.args.config.size, dtype)
