@@ -26,6 +26,7 @@ class AttentionTiles:
     lazy_maximum: bool = False  # let a row's maximum lag, so that most steps rescale nothing
     fitted: bool = False  # compile to see whether these spill, and if so take leaner ones
     early_launch: bool = False
+    persistent: bool = False  # launch only the workgroups that fit, and deal them the segments
     # Leaner tiles must take the same segments, and so take them in parts.
     row_parts: int = 1  # workgroups that share a segment's rows
     key_parts: int = 1  # steps in a chunk of keys
@@ -139,8 +140,28 @@ _SHORT = {
 }
 
 
+# Where a mask is all that is heavy, and is seldom read. Their keys are whole blocks of its summary.
+_SUMMARIZED = {
+    "hopper_wgmma": {
+        64: _cuda(12, 16, 128, 3),
+        128: _cuda(8, 16, 128, 2),
+        256: _cuda(8, 16, 64, 2),
+    },
+}
+
+
+def summarized_tiles(arch: str, size: int) -> AttentionTiles | None:
+    return _special(_SUMMARIZED, arch, size)
+
+
 def short_tiles(arch: str, size: int) -> AttentionTiles | None:
-    table = _SHORT.get(lookup(arch).family, {})
+    return _special(_SHORT, arch, size)
+
+
+def _special(
+    tables: dict[str, dict[int, AttentionTiles]], arch: str, size: int
+) -> AttentionTiles | None:
+    table = tables.get(lookup(arch).family, {})
     return next((tiles for limit, tiles in table.items() if limit >= size), None)
 
 

@@ -53,6 +53,7 @@ class Budget(NamedTuple):
     max_density: float  # 1 over the fewest chunks in a segment of a cut tile
     resident: float  # or 0, and then each tile is cut as far as those two allow
     overhead: float  # in chunks
+    workgroups: int = 0  # that the chip holds at once, for a persistent kernel
     first_record: int = 0  # in the workspace, which two kernels may share
     first_slot_row: int = 0
 

@@ -12,7 +12,12 @@ from memhammer.kernels._attention.checked_call import Call, Config
 from memhammer.kernels._attention.dispatch.launch_segments import Kernel, extent
 from memhammer.kernels._attention.scores import masks, modifiers
 from memhammer.schedules.tiles import segments
-from memhammer.schedules.tiles.prefill import AttentionTiles, attention_tiles, short_tiles
+from memhammer.schedules.tiles.prefill import (
+    AttentionTiles,
+    attention_tiles,
+    short_tiles,
+    summarized_tiles,
+)
 
 
 @mh.define("memhammer.attention.prefill", version=2, stable=True)
@@ -45,6 +50,11 @@ def wants_short(call: Call) -> bool:
 def default_tiles(arch: str, config: Config) -> AttentionTiles:
     loads = {table.name for table in config.tables} - {"sinks"}
     converts = config.cache_dtype != config.dtype or 1 in (config.cache_step, config.query_step)
+    if masks.mask_of(config) and not (loads - {"attn_mask"} or converts or config.custom.score):
+        if not config.page_size and (
+            tiles := summarized_tiles(arch, max(config.size, config.value_size))
+        ):
+            return tiles
     heavy = bool(loads) or converts or config.custom != modifiers.NO_CUSTOM
     plain = config.plain and not config.windowed and not config.tables
     return attention_tiles(arch, config.size, config.value_size, heavy, plain)

@@ -57,6 +57,7 @@ def _merger(arch: str, merging: tuple[Any, ...], generation: Hashable) -> Any:
 def launch(call: Call, assignments: Sequence[Assignment], summary: torch.Tensor | None) -> None:
     """The kernels share the workspace and the merge."""
     config, tensors, q = call.config, call.tensors, call.tensors["q"]
+    kv_heads = q.shape[1] // config.group
     budgets: list[Budget] = []
     records = partial_rows = 0
     for kernel, rows, fixed_cuts in assignments:
@@ -65,12 +66,18 @@ def launch(call: Call, assignments: Sequence[Assignment], summary: torch.Tensor 
         if not fixed_cuts and _is_hinted_short(call, grain):
             batch = batch._replace(longest=0)
         budget = segments.budget(grain, batch, rows, fixed_cuts)
-        budgets.append(budget._replace(first_record=records, first_slot_row=partial_rows))
+        budgets.append(
+            budget._replace(
+                workgroups=round(grain.resident * kv_heads),
+                first_record=records,
+                first_slot_row=partial_rows,
+            )
+        )
         records += budget.segments if budget.slots else 0
         partial_rows += budget.slots * budget.slot_rows
 
     # PyTorch's allocator gives each stream and each graph its own memory, without a wait.
-    kv_heads, width = q.shape[1] // config.group, config.value_size + TAIL
+    width = config.value_size + TAIL
     workspace = (
         q.new_empty((kv_heads, max(partial_rows, 1), width), dtype=torch.float32),
         q.new_empty((max(records, 1), RECORD), dtype=torch.int32),

@@ -86,6 +86,8 @@ def attention(config: Config, tiles: AttentionTiles) -> Any:
     def unified_attention():
         T.func_attr({"early_launch": tiles.early_launch})
         work = T.meta_var(Work(Operands(config), tiles.block, tiles.chunk))
-        for_each_segment(work, kv_heads=1, parts=PARTS * tiles.row_parts, attend=run)
+        for_each_segment(
+            work, kv_heads=1, parts=PARTS * tiles.row_parts, attend=run, persistent=tiles.persistent
+        )
 
     return unified_attention
