@@ -7,7 +7,7 @@ import dataclasses
 from memhammer.frontend import Nest
 from memhammer.ir import dtypes, ops
 from memhammer.ir.expr import Expr
-from memhammer.ir.rewrite import extreme, loads, transform, walk
+from memhammer.ir.rewrite import extreme, guarded_loads, loads, transform, walk
 from memhammer.ir.stmt import with_exprs
 
 
@@ -31,11 +31,20 @@ def interior(nest: Nest) -> tuple[Expr, Nest] | None:
     return ops.all_of(conditions), dataclasses.replace(simpler, indices=nest.indices)
 
 
+def _is_surely_there(access: Expr, nest: Nest) -> bool:
+    """A fixed element, or one that every point of the nest reads anyway, as a step's list entry."""
+    if not access.vars:
+        return access.value.scope != "shared"
+    guards = guarded_loads(nest.guard, (*nest.indices, nest.value))
+    is_common = access.value.scope == "global" and access.vars.isdisjoint(nest.axes)
+    return is_common and guards.get(access) is ops.TRUE
+
+
 def throughout(comparison: Expr, nest: Nest) -> Expr | None:
     if comparison.op not in ("lt", "le") or comparison.args[0].dtype not in dtypes.INDEX_TYPES:
         return None
     # The test runs outside every guard, so it may only read what is surely there.
-    if any(access.vars or access.value.scope == "shared" for access in loads(comparison)):
+    if not all(_is_surely_there(access, nest) for access in loads(comparison)):
         return None
     left = extreme(comparison.args[0], nest.axes, greatest=True)
     right = extreme(comparison.args[1], nest.axes, greatest=False)

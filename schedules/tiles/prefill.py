@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from memhammer.arch import lookup
-from memhammer.schedules.tiles.segments import Grain
+from memhammer.schedules.tiles.segments import MOST_ROUNDS, Grain
 
 _RESIDENT_WAVES = 8  # that keep a compute unit busy
 _SHORTEST = 256  # keys in a segment of a cut tile
@@ -45,7 +45,8 @@ class AttentionTiles:
         resident = compute_units * max(_RESIDENT_WAVES // self.waves, 1)
         resident_sets = resident / (kv_heads * self.value_parts * self.row_parts)
         overhead = _SHORTEST // 4 + self.block // 2  # Q is loaded and the result stored
-        return Grain(self.block, self.chunk, _SHORTEST, overhead, resident_sets, rounds=2)
+        rounds = MOST_ROUNDS if self.waves >= _RESIDENT_WAVES else 2
+        return Grain(self.block, self.chunk, _SHORTEST, overhead, resident_sets, rounds)
 
     def leaner(self) -> AttentionTiles | None:
         """The next tiles that need fewer registers, at the least cost in speed."""

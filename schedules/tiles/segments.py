@@ -122,7 +122,9 @@ def _slots(grain: Grain, batch: Extent, tiles: int) -> int:
         return 0
     # Each slot is a workgroup to launch, so take the fewest rounds that the tiles can fill.
     if not batch.is_even:
-        return int(grain.resident * (1 if 4 * tiles <= grain.resident else grain.rounds))
+        if 4 * tiles <= grain.resident:
+            return int(grain.resident)
+        return int(grain.resident * (grain.rounds if 2 * rounds >= 1 else min(grain.rounds, 2)))
     rooms = [count * grain.resident for count in range(1, MOST_ROUNDS + 1)]
     filled = (room for room in rooms if room // tiles * tiles >= _WELL_FILLED * room)
     room = next(filled, rooms[-1])

@@ -224,7 +224,7 @@ class Operands(Lengths, Terms):
             inputs["score"] = self._evaluate(c.score, inputs)
         seen = self._evaluate(mask, inputs)
         if c.custom.mask and masked:
-            seen = tirx.And(seen, self._evaluate(c.custom.mask, inputs))
+            seen = tirx.And(self._evaluate(c.custom.mask, inputs), seen)  # reads go unguarded
         score = self._evaluate(c.custom.score or modifiers.SCORE.term, inputs)
         return T.if_then_else(seen, score, T.float32("-inf"))
 

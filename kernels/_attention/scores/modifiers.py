@@ -153,7 +153,8 @@ def builtin_mask(causal: bool, windowed: bool, mask: Table | None) -> Term:
         seen &= mask.read(SEQUENCE, HEAD, QUERY, KEY)
     if mask and mask.name == "mask_bits":
         word = mask.read(SEQUENCE, HEAD, QUERY // BLOCK, KEY // BLOCK, 1 + QUERY % BLOCK)
-        seen &= Value(Term("bit", "bool", (word.term, (KEY % BLOCK).term)))
+        # First, so that no condition guards the read, and all of a word's bits share it.
+        seen = Value(Term("bit", "bool", (word.term, (KEY % BLOCK).term))) & seen
     return seen.term
 
 
