@@ -26,7 +26,7 @@ def start_workers(jobs: int | None, most: int | None, on_gpu: bool) -> Workers:
 
 def empty_run(command: str, setup: Setup) -> Run:
     versions = {"memhammer": mh.__version__, "PyTorch": str(torch.__version__)}
-    for name in ("Triton", "vLLM"):
+    for name in ("Triton", "vLLM", "flashinfer-python"):
         for package in importlib.metadata.distributions(name=name):
             versions[name] = package.version
     if tuned.winners():

@@ -1,4 +1,4 @@
-"""A run as a picture: a panel of bars for each group, and a cloud of points for the sweep."""
+"""A run as a picture: a panel of bars for each group, and a cloud of points for a large one."""
 
 from __future__ import annotations
 
@@ -9,11 +9,13 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from memhammer.benchmarks import drawn
 from memhammer.benchmarks.results import OURS, PEERS, Result, Run
 from memhammer.benchmarks.workloads import CEILINGS
 
+_CLOUDS = ("decode_sweep", *drawn.GROUPS)
 _OUR_COLOR = "#d55e00"
-_PEER_COLORS = ("#56b4e9", "#0072b2", "#999999")
+_PEER_COLORS = ("#56b4e9", "#0072b2", "#999999", "#009e73", "#cc79a7")
 
 
 def _bars(axes: Axes, results: Sequence[Result], ceiling: float | None) -> None:
@@ -40,7 +42,7 @@ def _cloud(axes: Axes, results: Sequence[Result]) -> None:
     speedups = [result.speedup(*PEERS) or math.nan for result in results]
     axes.scatter([result.bytes / 1e6 for result in results], speedups, s=12, color=_OUR_COLOR)
     axes.axhline(1, color="black", linestyle=":")
-    axes.set(xscale="log", xlabel="MB moved", ylabel="speed over vLLM's better path")
+    axes.set(xscale="log", xlabel="MB moved", ylabel="speed over the best peer")
     axes.set_ylim(bottom=0)
 
 
@@ -59,7 +61,7 @@ def save(run: Run, path: Path) -> bool:
     figure.suptitle(f"{run.card}: more is better")
     for place, (group, results) in enumerate(groups.items(), 1):
         axes = figure.add_subplot(rows, columns, place, title=group)
-        if group == "decode_sweep" and any(result.speedup(*PEERS) for result in results):
+        if group in _CLOUDS and any(result.speedup(*PEERS) for result in results):
             _cloud(axes, results)
         else:
             _bars(axes, results, run.ceiling(group))

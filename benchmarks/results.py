@@ -15,6 +15,9 @@ OURS = "memhammer"
 PEERS = {
     "sdpa_flash": "SDPA flash",
     "sdpa_cudnn": "SDPA cuDNN",
+    "flashinfer_fa2": "FlashInfer FA2",
+    "flashinfer_fa3": "FlashInfer FA3",
+    "flex": "FlexAttention",
     "vllm": "vLLM",
     "vllm_2d": "vLLM 2D",
     "vllm_3d": "vLLM 3D",

@@ -116,6 +116,8 @@ SMALL = (
     _Quantized("prefill", "fp8-cache", "float16"),
     _Merged("dense", "masked-and-merged", "float16"),
     _Gradients("training", "gradients", "float16"),
+    Attention("mla", "latent", "bfloat16", 16, 1, 576, [(1, 1, 200), (1, 2, 40)], value_size=512),
+    Attention("decode", "fp8-cache", "bfloat16", 4, 1, 128, [(1, 1, 300)], cache_dtype="float8_e4m3fn"),
     Attention("decode", "single", "float16", 2, 2, 128, [(1, 1, 1100)]),
     Attention("decode", "grouped", "bfloat16", 8, 2, 128, [(1, 1, 700), (1, 3, 50)]),
 )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import statistics
 from collections.abc import Sequence
 
+from memhammer.benchmarks import drawn
 from memhammer.benchmarks.results import OURS, PEERS, Result, Run
 from memhammer.benchmarks.workloads import CEILINGS
 
@@ -55,6 +56,16 @@ def _each_workload(results: Sequence[Result], ceiling: float | None) -> str:
     return table(["Workload", OURS, "Rate", *(PEERS[peer] for peer in peers)], rows)
 
 
+def _summary(results: Sequence[Result]) -> str:
+    speedups = {r.name: speedup for r in results if (speedup := r.speedup(*PEERS))}
+    worst = min(speedups, key=speedups.__getitem__)
+    return (
+        f"geometric mean {statistics.geometric_mean(speedups.values()):.2f}x, "
+        f"lowest {speedups[worst]:.2f}x ({worst}), highest {max(speedups.values()):.2f}x, "
+        f"{sum(speedup < 1 for speedup in speedups.values())} below 1."
+    )
+
+
 def _sweep(results: Sequence[Result]) -> str:
     speedups = {r.name: speedup for r in results if (speedup := r.speedup(*PEERS))}
     cells: dict[str, dict[str, str]] = {}
@@ -63,12 +74,9 @@ def _sweep(results: Sequence[Result]) -> str:
         cells.setdefault(shape, {})[context] = f"{speedup:.2f}"
     contexts = list(dict.fromkeys(context for row in cells.values() for context in row))
     rows = [[shape, *(row.get(c, "") for c in contexts)] for shape, row in cells.items()]
-    worst = min(speedups, key=speedups.__getitem__)
     return (
         f"Speed over the better of vLLM's 2D and 3D paths, in {len(speedups)} cells:\n"
-        f"geometric mean {statistics.geometric_mean(speedups.values()):.2f}x, "
-        f"lowest {speedups[worst]:.2f}x ({worst}), highest {max(speedups.values()):.2f}x, "
-        f"{sum(speedup < 1 for speedup in speedups.values())} below 1.\n\n"
+        f"{_summary(results)}\n\n"
     ) + table(["Heads, size, queries", *contexts], rows)
 
 
@@ -88,6 +96,8 @@ def markdown(run: Run) -> str:
         elif group == "decode_sweep" and any(result.speedup(*PEERS) for result in results):
             parts.append(_sweep(results))
         else:
+            if group in drawn.GROUPS and (count := sum(bool(r.speedup(*PEERS)) for r in results)):
+                parts.append(f"Speed over the best peer, in {count} of {len(results)} workloads:\n{_summary(results)}")
             parts.append(_each_workload(results, run.ceiling(group)))
         faults = [
             f"- {PEERS.get(name, name)} on {result.name}: {score.fault}"

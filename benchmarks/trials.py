@@ -14,136 +14,20 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from memhammer import kernels
-from memhammer.benchmarks import vllm_peer
+from memhammer.benchmarks import attention_trials
+from memhammer.benchmarks.judging import Call, Inputs, Trial, matching
 from memhammer.benchmarks.problem_workload import Keyed
 from memhammer.benchmarks.results import OURS
-from memhammer.benchmarks.workloads import Attention, Ceiling, Convolution, Gemm, Permute, Workload
+from memhammer.benchmarks.workloads import Attention, Ceiling, Convolution, DenseAttention, Gemm, Permute, Workload
 from memhammer.kernels import _run_problem as running
-
-Call = Callable[[int], torch.Tensor]  # runs on the input set of this number, and gives the output
-Judge = Callable[[torch.Tensor], str | None]  # says why an output is wrong
-_REFERENCE_ELEMENTS = 1 << 28  # the most that one step of the reference holds in float32
-
-
-@dataclass(frozen=True)
-class Inputs:
-    """Where the inputs live, and how many sets of them there are."""
-
-    device: str
-    sets: int = 1
-    vllm_folder: Path | None = None
-    blank: bool = False  # for launches that never run
-
-    def random(self, workload: Workload, *shape: int) -> torch.Tensor:
-        make = torch.empty if self.blank else torch.randn
-        return make(shape, device=self.device, dtype=getattr(torch, workload.dtype))
-
-    def each(self, workload: Workload, *shape: int) -> list[torch.Tensor]:
-        return [self.random(workload, *shape) for _ in range(self.sets)]
-
-
-@dataclass(frozen=True)
-class Trial:
-    contenders: Mapping[str, Call]
-    make_judge: Callable[[], Judge]  # works out the right answer for input set 0
-
-
-def mismatch(result: torch.Tensor, expected: torch.Tensor, exact: bool) -> str | None:
-    """Why a result is wrong. Each row is judged by itself, so that one bad row cannot hide."""
-    if result.numel() != expected.numel():
-        return f"wrong result: its shape is {tuple(result.shape)}"
-    result = result.reshape(expected.shape)
-    if exact:
-        return None if torch.equal(result, expected) else "wrong result: some elements differ"
-    error = float(((result - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
-    limit = max(2 * torch.finfo(result.dtype).eps, 1e-4)
-    return None if error <= limit else f"wrong result: a row is off by {error:.1e} of its norm"
-
-
-def matching(expected: Callable[[], torch.Tensor], exact: bool = False) -> Callable[[], Judge]:
-    return lambda: functools.partial(mismatch, expected=expected(), exact=exact)
-
 
 @functools.singledispatch
 def make_trial(workload: Workload, inputs: Inputs) -> Trial:
     raise TypeError(f"{type(workload).__name__} is no kind of workload")
 
 
-def _attend(w: Attention, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
-    """One sequence in float32. Each tensor is [tokens, heads, size]."""
-    keys = torch.arange(len(k), device=q.device)
-    behind = keys[-len(q) :, None] - keys
-    hidden = (behind < 0) | (behind >= (w.window or len(k)))
-    grouped = q.unflatten(1, (k.shape[1], -1)).float()
-    scores = torch.einsum("qhgd,khd->hgqk", grouped, k.float()) * w.head_size**-0.5
-    if w.softcap:
-        scores = (scores / w.softcap).tanh_() * w.softcap
-    weights = scores.masked_fill_(hidden, -math.inf).softmax(-1)
-    return torch.einsum("hgqk,khd->qhgd", weights, v.float()).flatten(1, 2)
-
-
-@make_trial.register
-def _attention(w: Attention, inputs: Inputs) -> Trial:
-    queries, contexts = (list(column) for column in zip(*w.lengths, strict=True))
-    counts = [math.ceil(context / w.block_size) for context in contexts]
-    pages = torch.randperm(sum(counts), device=inputs.device).split(counts)
-    table = torch.nn.utils.rnn.pad_sequence(list(pages), batch_first=True).int()
-    starts = torch.tensor([0, *queries], device=inputs.device).cumsum(0).int()
-    used = torch.tensor(contexts, device=inputs.device).int()
-    q = inputs.random(w, sum(queries), w.q_heads, w.head_size)
-    out = torch.full_like(q, math.nan)
-    ks, vs = (inputs.each(w, sum(counts), w.block_size, w.kv_heads, w.head_size) for _ in "kv")
-    lengths = (starts, max(queries), used, max(contexts))
-    window = (w.window - 1, 0) if w.window else (-1, -1)
-    rest = (*lengths, w.head_size**-0.5, True, window, table, w.softcap, None, None, None)
-
-    def expected() -> torch.Tensor:
-        group, sequences = w.q_heads // w.kv_heads, []
-        for rows, ids, context in zip(q.split(queries), pages, contexts, strict=True):
-            step = max(1, _REFERENCE_ELEMENTS // (context * max(len(rows) * group, w.head_size)))
-            parts = zip(
-                rows.split(step * group, 1), ks[0].split(step, 2), vs[0].split(step, 2), strict=True
-            )
-            heads = [
-                _attend(w, part, *(cache[ids].flatten(0, 1)[:context] for cache in caches))
-                for part, *caches in parts
-            ]
-            sequences.append(torch.cat(heads, 1))
-        return torch.cat(sequences)
-
-    def ours(i: int) -> torch.Tensor:
-        kernels.unified_attention(q, ks[i], vs[i], out, *rest)
-        return out
-
-    def vllm(options: dict[str, Any], i: int) -> torch.Tensor:
-        vllm_peer.unified_attention(inputs.vllm_folder)(q, ks[i], vs[i], out, *rest, **options)
-        return out
-
-    @functools.cache
-    def unpaged(i: int) -> tuple[torch.Tensor, torch.Tensor]:
-        k, v = (c[i][table].flatten(1, 2)[:, : contexts[0]].transpose(1, 2) for c in (ks, vs))
-        return k, v
-
-    def sdpa(backend: SDPBackend, i: int) -> torch.Tensor:
-        dense = q.unflatten(0, (len(queries), -1)).transpose(1, 2)
-        with sdpa_kernel(backend):
-            result = functional.scaled_dot_product_attention(
-                dense, *unpaged(i), is_causal=queries[0] > 1, enable_gqa=w.q_heads != w.kv_heads
-            )
-        return result.transpose(1, 2)
-
-    contenders: dict[str, Call] = {OURS: ours}
-    is_sweep = w.group == "decode_sweep"
-    if inputs.vllm_folder or vllm_peer.is_installed():
-        split = functools.partial(vllm, vllm_peer.split_options(q, w.kv_heads, forced=is_sweep))
-        both = {"vllm_2d": functools.partial(vllm, {}), "vllm_3d": split}
-        contenders |= both if is_sweep else {"vllm": split}
-    # SDPA takes no ragged batch, and its causal mask suits only a whole prompt.
-    is_dense = len(set(w.lengths)) == 1 and queries[0] in (1, contexts[0])
-    if is_dense and not (is_sweep or w.window or w.softcap):
-        contenders["sdpa_flash"] = functools.partial(sdpa, SDPBackend.FLASH_ATTENTION)
-        contenders["sdpa_cudnn"] = functools.partial(sdpa, SDPBackend.CUDNN_ATTENTION)
-    return Trial(contenders, matching(expected))
+make_trial.register(Attention, attention_trials.paged)
+make_trial.register(DenseAttention, attention_trials.dense)
 
 
 @make_trial.register

@@ -12,6 +12,9 @@ from pathlib import Path
 from typing import Any
 
 _ELEMENT_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4}
+_FP8_TYPES = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2")
+MASKS = ("full", "causal", "padded", "documents")
+_DOCUMENT = 1000  # tokens
 
 
 def shrunk(size: int, about: int) -> int:
@@ -68,6 +71,8 @@ class Attention(Workload):
     block_size: int = 16
     window: int = 0  # the keys that a query sees, itself included; 0 for all
     softcap: float = 0.0
+    cache_dtype: str = ""  # an fp8 type, or else as `dtype`
+    value_size: int = 0  # 0: as `head_size`
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -75,6 +80,17 @@ class Attention(Workload):
             raise ValueError("seqs must hold [count, queries, context] with 0 < queries <= context")
         if self.q_heads % self.kv_heads:
             raise ValueError("q_heads must be a multiple of kv_heads")
+        if self.cache_dtype not in ("", *_FP8_TYPES):
+            raise ValueError(f"cache_dtype must be one of {', '.join(_FP8_TYPES)}")
+
+    @property
+    def is_latent(self) -> bool:
+        """MLA, whose values are the first columns of its keys."""
+        return self.head_size > 512
+
+    @property
+    def scale(self) -> float:
+        return float(self.head_size**-0.5)
 
     @property
     def lengths(self) -> list[tuple[int, int]]:
@@ -91,22 +107,66 @@ class Attention(Workload):
 
     @property
     def flops(self) -> int:
-        return 4 * self.pairs * self.head_size
+        return 2 * self.pairs * (self.head_size + (self.value_size or self.head_size))
 
     @property
-    def elements(self) -> int:
-        rows = sum(queries * self.q_heads + keys * self.kv_heads for queries, keys in self.lengths)
-        return 2 * rows * self.head_size
+    def bytes(self) -> int:
+        queries, keys = map(sum, zip(*self.lengths, strict=True))
+        both, size = self.head_size + (self.value_size or self.head_size), _ELEMENT_BYTES[self.dtype]
+        cached = keys * self.kv_heads * (self.head_size if self.is_latent else both)
+        return queries * self.q_heads * both * size + cached * (1 if self.cache_dtype else size)
 
     @property
     def family(self) -> str:
-        return f"{self.group}/{self.q_heads}/{self.kv_heads}/{self.head_size}/{self.dtype}"
+        return f"{self.group}/{self.q_heads}/{self.kv_heads}/{self.head_size}/{self.dtype}{self.cache_dtype}"
 
     def miniature(self) -> Workload:
         seqs = [(1, min(queries, 70), min(keys, 400)) for _, queries, keys in self.seqs]
         heads = min(self.kv_heads, 1 if max(queries for _, queries, _ in seqs) > 8 else 2)
         group = self.q_heads // self.kv_heads
         return replace(self, seqs=seqs, kv_heads=heads, q_heads=heads * group)
+
+
+@dataclass(frozen=True)
+class DenseAttention(Workload):
+    """Self-attention on [batch, heads, length, size] tensors.
+
+    Every mask but "full" is causal. "padded" also hides the last quarter of the keys, and is passed
+    as a boolean matrix. "documents" hides other documents' keys, and is passed as a function.
+    """
+
+    batch: int
+    heads: int
+    length: int
+    head_size: int
+    mask: str = "full"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.mask not in MASKS:
+            raise ValueError(f"mask must be one of {', '.join(MASKS)}")
+
+    @property
+    def keys(self) -> int:
+        """Those that are not padding."""
+        return max(self.length * 3 // 4, 1) if self.mask == "padded" else self.length
+
+    @property
+    def document(self) -> int:
+        return _DOCUMENT if self.mask == "documents" else self.length
+
+    @property
+    def flops(self) -> int:
+        seen = (min(i % self.document + 1, self.keys) for i in range(self.length))
+        pairs = self.length**2 if self.mask == "full" else sum(seen)
+        return 4 * self.batch * self.heads * pairs * self.head_size
+
+    @property
+    def elements(self) -> int:
+        return 4 * self.batch * self.heads * self.length * self.head_size
+
+    def miniature(self) -> Workload:
+        return replace(self, batch=1, heads=1, length=min(self.length, 300))
 
 
 @dataclass(frozen=True)
@@ -207,6 +267,9 @@ _KINDS: dict[str, type[Workload]] = {
     "prefill": Attention,
     "decode": Attention,
     "decode_sweep": Attention,
+    "serving": Attention,
+    "mla": Attention,
+    "dense": DenseAttention,
     "permute": Permute,
     "gemm": Gemm,
     "conv": Convolution,

@@ -12,18 +12,18 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from memhammer.arch import lookup
-from memhammer.benchmarks import instructions, modelled, tables, vllm_peer, workloads
+from memhammer.benchmarks import drawn, instructions, modelled, tables, vllm_peer, workloads
 from memhammer.benchmarks.results import OURS, PEERS, Run
 
 _SIMULATED_WORK = 1 << 31  # operations and bytes; more would take the simulator many minutes
 _OUTPUT = Path("bench-results")
 # The options that each mode makes use of.
 _OPTIONS = {
-    "list": {"names", "workloads"},
+    "list": {"names", "workloads", "seed"},
     "show": {"output"},
     "count_with": {"names", "workloads", "arch"},
     "model": {"names", "workloads", "arch"},
-    "simulate": {"names", "workloads", "output"},
+    "simulate": {"names", "workloads", "output", "seed"},
 }
 
 
@@ -31,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("names", nargs="*", metavar="NAME", help="a group, a workload or a pattern (default: all)")
     add("--workloads", type=Path, metavar="FILE", help="a JSON file of your own workloads")
+    add("--seed", type=int, metavar="N", help="draws the groups serving and dense (default: 0)")
     add("-o", "--output", type=Path, metavar="FOLDER", help=f"default: {_OUTPUT}")
     add("--peers", metavar="A,B", help=f"'none', or some of {', '.join(PEERS)}")
     add("--vllm", type=Path, metavar="FOLDER", help="vLLM's two attention files, if not installed")
@@ -54,7 +55,10 @@ def run(args: argparse.Namespace) -> int:
         return _report(Run.read(args.show), args.output or _OUTPUT)
     own = modelled.WORKLOADS if args.model else instructions.WORKLOADS if args.count_with else ()
     known = own if own and not args.workloads else workloads.load(args.workloads)
-    chosen = workloads.select(known, args.names)
+    drawn_work = [] if own or args.workloads else drawn.workloads(args.seed or 0)
+    chosen = workloads.select([*known, *drawn_work], args.names)
+    if args.seed is not None and not any(workload in drawn_work for workload in chosen):
+        raise ValueError(f"--seed has no meaning without the groups {' and '.join(drawn.GROUPS)}")
     if args.list:
         print("\n".join(f"{workload.group:14}{workload.name}" for workload in chosen))
         return 0
@@ -66,7 +70,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _refuse_unused_options(args: argparse.Namespace) -> None:
-    every = {"names", "workloads", "output", "peers", "vllm", "jobs", "arch"}
+    every = {"names", "workloads", "output", "peers", "vllm", "jobs", "arch", "seed"}
     mode = next((name for name in _OPTIONS if getattr(args, name)), None)
     for name in sorted(every - (_OPTIONS[mode] if mode else every - {"arch"})):
         if getattr(args, name) not in (None, []):

@@ -8,18 +8,18 @@ from functools import partial
 import pytest
 import torch
 
-from memhammer.benchmarks import measure, plot, tables, workloads
+from memhammer.benchmarks import drawn, measure, plot, tables, workloads
 from memhammer.benchmarks.results import OURS, Result, Run, Score
 from memhammer.benchmarks.trials import Trial, matching
 from memhammer.benchmarks.workers import WorkerError, Workers
-from memhammer.benchmarks.workloads import Attention, Convolution, Gemm, Permute
+from memhammer.benchmarks.workloads import Attention, Convolution, DenseAttention, Gemm, Permute
 from tests.support import outside_file
 
 SHIPPED = workloads.load()
 
 
 def test_the_shipped_workloads_are_the_reference_ones():
-    assert [w for w in SHIPPED if w.group != "conv"] == workloads.load(
+    assert [w for w in SHIPPED if w.group not in ("conv", "mla")] == workloads.load(
         outside_file("workloads.json", "a second copy of the named workloads")
     )
 
@@ -30,6 +30,18 @@ def test_workloads_are_selected_by_group_name_or_pattern():
     assert [w.name for w in chosen] == ["2d-f32", "4096-nt", "4096-nn"]
     with pytest.raises(ValueError, match="'gemn'"):
         workloads.select(SHIPPED, ["gemm", "gemn"])
+
+
+def test_a_seed_fixes_the_drawn_workloads():
+    first, again, other = map(drawn.workloads, (0, 0, 1))
+    assert first == again != other
+    assert [len(workloads.select(first, [group])) for group in drawn.GROUPS] == [40, 12]
+
+
+def test_drawn_workloads_are_those_whose_times_were_stored():
+    lines = outside_file("times-h200.jsonl", "times of drawn workloads").read_text().splitlines()
+    flops = {row["name"]: row["flop"] for row in map(json.loads, lines)}
+    assert all(flops[f"{w.group}/{w.name}"] == w.flops for w in drawn.workloads(0))
 
 
 def test_work_counts_only_what_the_mask_lets_through():
@@ -61,13 +73,14 @@ def test_a_bad_file_of_workloads_is_named(tmp_path, content):
         (Attention("prefill", "w", "bfloat16", 4, 2, 64, [(2, 20, 20)]), "sdpa_flash"),
         (Attention("decode", "w", "float16", 4, 2, 64, [(3, 1, 37)]), "sdpa_flash"),
         (Attention("prefill", "w", "float16", 2, 1, 64, [(1, 9, 30)], window=7, softcap=2.0), OURS),
+        (DenseAttention("dense", "w", "float16", 1, 2, 40, 32, "padded"), OURS),
         (Permute("permute", "w", "float16", [3, 4, 5], [2, 0, 1]), "torch_eager"),
         (Gemm("gemm", "w", "float16", 16, 32, 48, b_transposed=True), "cublas"),
         (Convolution("conv", "w", "float16", 2, 8, 7, 16, 3, stride=2, padding=1), "cudnn"),
     ],
 )
 def test_we_and_the_peers_agree_with_the_reference(workload, peer):
-    scores = measure.measure(workload, measure.Setup(("torch_compile",), simulate="gfx942")).scores
+    scores = measure.measure(workload, measure.Setup(("torch_compile", "flex"), simulate="gfx942")).scores
     assert scores[OURS] == scores[peer] == Score()
 
 

@@ -35,7 +35,7 @@ def test_counts_are_the_difference_of_two_contexts(tiny, tmp_path, capsys):
     assert main(command) == 1
     assert "wrong result" in capsys.readouterr().err
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("memhammer.benchmarks.trials.mismatch", lambda *_, **__: None)
+        patch.setattr("memhammer.benchmarks.judging.mismatch", lambda *_, **__: None)
         assert main(command) == 0
     assert " 7,000 |" in capsys.readouterr().out
 
@@ -54,6 +54,7 @@ def test_the_model_finds_gemm_keeping_the_matrix_pipes_busy(capsys):
         ("nothing", "no workload or group is called 'nothing'"),
         ("--peers cudnn,fa3", "unknown peer 'fa3'"),
         ("--vllm .", "triton_unified_attention.py"),
+        ("gemm --seed 0", "--seed has no meaning"),
         ("--jobs 0", "at least 1"),
         ("--arch gfx942", "without --count-with"),
         ("--simulate gfx942 --peers cudnn", "--peers has no meaning with --simulate"),
