@@ -64,7 +64,9 @@ def paged(w: Attention, inputs: Inputs) -> Trial:
         k, v = ks[0].to(q.dtype), vs[0].to(q.dtype)
         for rows, ids, context in zip(q.split(queries), pages, contexts, strict=True):
             step = max(1, _REFERENCE_ELEMENTS // (context * max(len(rows) * group, w.head_size)))
-            parts = zip(rows.split(step * group, 1), k.split(step, 2), v.split(step, 2), strict=True)
+            parts = zip(
+                rows.split(step * group, 1), k.split(step, 2), v.split(step, 2), strict=True
+            )
             heads = [
                 _attend(w, part, *(cache[ids].flatten(0, 1)[:context] for cache in pair))
                 for part, *pair in parts
@@ -146,7 +148,9 @@ def dense(w: DenseAttention, inputs: Inputs) -> Trial:
         """Its summary of the mask is made once and is not timed, whereas ours is in every call."""
         torch.compiler.reset()
         lengths = w.length, w.length
-        blocks = create_block_mask(lambda b, h, i, j: is_seen(i, j), None, None, *lengths, inputs.device)
+        blocks = create_block_mask(
+            lambda b, h, i, j: is_seen(i, j), None, None, *lengths, inputs.device
+        )
         return functools.partial(torch.compile(flex_attention, dynamic=False), block_mask=blocks)
 
     def sdpa(backend: SDPBackend, i: int) -> torch.Tensor:

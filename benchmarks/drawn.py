@@ -48,5 +48,7 @@ def workloads(seed: int) -> list[Workload]:
         length = draw.between(3000 if mask == "documents" else 200, _DENSE_TOKENS)
         size, count = draw.choice((64, 96, 128, 128, 256)), draw.choice((8, 12, 16, 24))
         sizes = _DENSE_TOKENS // length, count, length, size
-        drawn.append(DenseAttention("dense", f"{i}-{mask}-{length}x{size}", "bfloat16", *sizes, mask))
+        drawn.append(
+            DenseAttention("dense", f"{i}-{mask}-{length}x{size}", "bfloat16", *sizes, mask)
+        )
     return drawn

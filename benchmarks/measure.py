@@ -13,8 +13,9 @@ from pathlib import Path
 import torch
 
 import memhammer as mh
+from memhammer.benchmarks.judging import Call, Inputs, Judge, Trial
 from memhammer.benchmarks.results import Result, Score
-from memhammer.benchmarks.trials import Call, Inputs, Judge, Trial, make_trial
+from memhammer.benchmarks.trials import make_trial
 from memhammer.benchmarks.workers import first_line
 from memhammer.benchmarks.workloads import Ceiling, Workload
 

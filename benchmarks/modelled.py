@@ -28,7 +28,8 @@ def streams(workload: Workload) -> bool:
 
 def launches(workload: Workload, arch: str, note: Callable[[], object] = tuple) -> Sequence[Any]:
     """What the workload would launch. Its memory is never touched."""
-    from memhammer.benchmarks.trials import Inputs, make_trial
+    from memhammer.benchmarks.judging import Inputs
+    from memhammer.benchmarks.trials import make_trial
 
     trial = make_trial(workload, Inputs("cpu", blank=True))
     with mh.simulate(arch, launcher=lambda *_: note()) as run:

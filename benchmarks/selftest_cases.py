@@ -11,8 +11,9 @@ from torch.nn import functional
 
 from memhammer import kernels
 from memhammer.benchmarks import workloads
+from memhammer.benchmarks.judging import Inputs, Trial, matching
 from memhammer.benchmarks.results import OURS
-from memhammer.benchmarks.trials import Inputs, Trial, make_trial, matching
+from memhammer.benchmarks.trials import make_trial
 from memhammer.benchmarks.workloads import Attention, Convolution, Gemm, Permute, Workload
 
 _HEADS, _QUERIES, _KEYS, _SIZE = 2, 40, 96, 64
@@ -117,7 +118,9 @@ SMALL = (
     _Merged("dense", "masked-and-merged", "float16"),
     _Gradients("training", "gradients", "float16"),
     Attention("mla", "latent", "bfloat16", 16, 1, 576, [(1, 1, 200), (1, 2, 40)], value_size=512),
-    Attention("decode", "fp8-cache", "bfloat16", 4, 1, 128, [(1, 1, 300)], cache_dtype="float8_e4m3fn"),
+    Attention(
+        "decode", "fp8-cache", "bfloat16", 4, 1, 128, [(1, 1, 300)], cache_dtype="float8_e4m3fn"
+    ),
     Attention("decode", "single", "float16", 2, 2, 128, [(1, 1, 1100)]),
     Attention("decode", "grouped", "bfloat16", 8, 2, 128, [(1, 1, 700), (1, 3, 50)]),
 )

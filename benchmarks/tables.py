@@ -97,7 +97,10 @@ def markdown(run: Run) -> str:
             parts.append(_sweep(results))
         else:
             if group in drawn.GROUPS and (count := sum(bool(r.speedup(*PEERS)) for r in results)):
-                parts.append(f"Speed over the best peer, in {count} of {len(results)} workloads:\n{_summary(results)}")
+                parts.append(
+                    f"Speed over the best peer, in {count} of {len(results)} workloads:\n"
+                    + _summary(results)
+                )
             parts.append(_each_workload(results, run.ceiling(group)))
         faults = [
             f"- {PEERS.get(name, name)} on {result.name}: {score.fault}"

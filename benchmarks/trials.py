@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 import functools
-import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.nn import functional
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from memhammer import kernels
 from memhammer.benchmarks import attention_trials
 from memhammer.benchmarks.judging import Call, Inputs, Trial, matching
 from memhammer.benchmarks.problem_workload import Keyed
 from memhammer.benchmarks.results import OURS
-from memhammer.benchmarks.workloads import Attention, Ceiling, Convolution, DenseAttention, Gemm, Permute, Workload
+from memhammer.benchmarks.workloads import (
+    Attention,
+    Ceiling,
+    Convolution,
+    DenseAttention,
+    Gemm,
+    Permute,
+    Workload,
+)
 from memhammer.kernels import _run_problem as running
+
 
 @functools.singledispatch
 def make_trial(workload: Workload, inputs: Inputs) -> Trial:

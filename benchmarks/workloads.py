@@ -112,13 +112,17 @@ class Attention(Workload):
     @property
     def bytes(self) -> int:
         queries, keys = map(sum, zip(*self.lengths, strict=True))
-        both, size = self.head_size + (self.value_size or self.head_size), _ELEMENT_BYTES[self.dtype]
+        both, size = (
+            self.head_size + (self.value_size or self.head_size),
+            _ELEMENT_BYTES[self.dtype],
+        )
         cached = keys * self.kv_heads * (self.head_size if self.is_latent else both)
         return queries * self.q_heads * both * size + cached * (1 if self.cache_dtype else size)
 
     @property
     def family(self) -> str:
-        return f"{self.group}/{self.q_heads}/{self.kv_heads}/{self.head_size}/{self.dtype}{self.cache_dtype}"
+        shape = f"{self.q_heads}/{self.kv_heads}/{self.head_size}"
+        return f"{self.group}/{shape}/{self.dtype}{self.cache_dtype}"
 
     def miniature(self) -> Workload:
         seqs = [(1, min(queries, 70), min(keys, 400)) for _, queries, keys in self.seqs]

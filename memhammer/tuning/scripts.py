@@ -13,8 +13,9 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from memhammer._script import run_script
+from memhammer.benchmarks.judging import Inputs, Trial
 from memhammer.benchmarks.results import OURS
-from memhammer.benchmarks.trials import Inputs, Trial, make_trial
+from memhammer.benchmarks.trials import make_trial
 from memhammer.benchmarks.workloads import Workload
 from memhammer.definition.operators import Call, tensors_in
 from memhammer.runtime.program import EXECUTOR, Idle

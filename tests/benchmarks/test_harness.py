@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from memhammer.benchmarks import drawn, measure, plot, tables, workloads
+from memhammer.benchmarks.judging import Trial, matching
 from memhammer.benchmarks.results import OURS, Result, Run, Score
-from memhammer.benchmarks.trials import Trial, matching
 from memhammer.benchmarks.workers import WorkerError, Workers
 from memhammer.benchmarks.workloads import Attention, Convolution, DenseAttention, Gemm, Permute
 from tests.support import outside_file
@@ -80,7 +80,9 @@ def test_a_bad_file_of_workloads_is_named(tmp_path, content):
     ],
 )
 def test_we_and_the_peers_agree_with_the_reference(workload, peer):
-    scores = measure.measure(workload, measure.Setup(("torch_compile", "flex"), simulate="gfx942")).scores
+    scores = measure.measure(
+        workload, measure.Setup(("torch_compile", "flex"), simulate="gfx942")
+    ).scores
     assert scores[OURS] == scores[peer] == Score()
 
 

@@ -5,7 +5,7 @@ import torch
 
 import memhammer as mh
 from memhammer import kernels
-from memhammer.benchmarks import harness, trials
+from memhammer.benchmarks import harness, judging
 from memhammer.benchmarks.workloads import Gemm
 from memhammer.cli import main
 from memhammer.problems import parse
@@ -82,7 +82,7 @@ def test_later_calls_use_the_winner():
 
 
 def test_a_wrong_candidate_never_counts(here, file, monkeypatch, capsys):
-    monkeypatch.setattr(trials, "mismatch", lambda *_, **__: "wrong result")
+    monkeypatch.setattr(judging, "mismatch", lambda *_, **__: "wrong result")
     assert main([*COMMAND, "--limit", "1"]) == 1
     assert "wrong result" in capsys.readouterr().out
     assert not file.exists()

@@ -31,7 +31,7 @@ class Batch:
     score_mod: Any = None
     mask_mod: Any = None
 
-    def build(self, seed=0, device="cpu"):
+    def build(self, seed=0, device="cpu", rounded=lambda q: q):
         """Pages are shuffled, unseen slots hold NaN, and unused table entries hold -1."""
         rng = torch.Generator().manual_seed(seed)
 
@@ -42,7 +42,7 @@ class Batch:
         starts = torch.tensor([0, *(n for n, _ in self.lengths)]).cumsum(0).tolist()
         sizes = (self.size, self.value_size or self.size)
         q, out = (self._strided(starts[-1], self.heads, n, device=device) for n in sizes)
-        q.copy_(normal(*q.shape))
+        q.copy_(rounded(normal(*q.shape)))
         caches = self._caches(sum(counts) + 1, sizes, device)
         pages = torch.randperm(sum(counts) + 1, generator=rng)[1:].to(device).split(counts)
         table = torch.full((len(counts), max(counts) + 1), -1, dtype=torch.int32, device=device)

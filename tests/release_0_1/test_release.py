@@ -14,8 +14,9 @@ import pytest
 
 import memhammer as mh
 from memhammer.benchmarks import workloads
+from memhammer.benchmarks.judging import Inputs
 from memhammer.benchmarks.results import OURS
-from memhammer.benchmarks.trials import Inputs, make_trial
+from memhammer.benchmarks.trials import make_trial
 from memhammer.deploy.recording import recording
 from memhammer.tuning import tuned
 from tests.support import emulator
