@@ -30,7 +30,7 @@ class Addresses:
         self.formulas, self.varies, self.moves = formulas, varies, moves
         self.before: list[Stmt] = []
         self.conditions: list[Expr] = []
-        self._offsets: dict[Expr, Expr] = {}
+        self._names: dict[Expr, Expr] = {}
         self._origins: dict[tuple[Buffer, Expr], Expr] = {}
 
     def split(self, buffer: Buffer, index: Expr) -> tuple[Expr, Expr, Expr] | None:
@@ -48,20 +48,24 @@ class Addresses:
             origin, step = fixed, step * 0
         if not _likely_fits(own * size):
             return None
-        return ops.address(buffer, moving + origin), self._offset(step), self._offset(own * size)
+        base = ops.address(buffer, moving + self._named(origin))
+        return base, self._offset(step), self._offset(own * size)
+
+    def _named(self, value: Expr) -> Expr:
+        if value.args and value not in self._names:
+            self._names[value] = var("offset", value.dtype)
+            self.before.append(Let(self._names[value], value))
+        return self._names.get(value, value)
 
     def _offset(self, wide: Expr) -> Expr:
-        if wide not in self._offsets:
-            fits = ops.all_of([ops.le(wide * 0, wide), ops.lt(wide, _MOST_OFFSET)])
-            if self.varies(fits):
-                fits = ops.negate(ops.call(intrinsics.ANY, "bool", ops.negate(fits)))
-            self.conditions.append(fits)
-            self._offsets[wide] = short = ops.cast(wide, "int32")
-            if not short.is_const:
-                self._offsets[wide] = var("offset")
-                scalar = ops.call(intrinsics.UNIFORM, "int32", short)
-                self.before.append(Let(self._offsets[wide], short if self.varies(wide) else scalar))
-        return self._offsets[wide]
+        fits = ops.all_of([ops.le(wide * 0, wide), ops.lt(wide, _MOST_OFFSET)])
+        short = ops.cast(wide, "int32")
+        if self.varies(fits):
+            fits = ops.negate(ops.call(intrinsics.ANY, "bool", ops.negate(fits)))
+        if not (short.is_const or self.varies(short)):
+            short = ops.call(intrinsics.UNIFORM, "int32", short)
+        self.conditions.append(fits)
+        return self._named(short)
 
 
 def _likely_fits(offset: Expr) -> bool:
