@@ -25,7 +25,7 @@ from memhammer.ir.stmt import Alloc, Effect, If, Let, Stmt, Store
 _TIMED = (Kind.READ, Kind.WRITE, Kind.FENCE, Kind.LOOKUP)
 _FILLERS = (Kind.FREE, Kind.VECTOR, Kind.EXCHANGE)
 _MOST_LDS_SHARE = 0.75  # of the loop's time; accesses that need more are packed closer
-_LOAD_SPACING = 32  # cycles; a burst of loads would fill the queue, and stop the wave
+_MOST_LOAD_SHARE = 0.5  # likewise, so that the last load has time to arrive
 _KEEP_ORDER = Effect(ops.call(KEEP_ORDER, "void"))
 
 
@@ -200,7 +200,10 @@ class Order:
         timed = self._by_urgency([node for node in nodes if node.kind in _TIMED])
         fillers = self._by_urgency([node for node in nodes if node.kind in _FILLERS])
         loads = sorted((node for node in nodes if node.kind is Kind.LOAD), key=released.__getitem__)
-        spacing = min(_LOAD_SPACING, self.length / 4 / max(len(loads), 1))
+        # A burst of loads would fill the queue, and stop the wave.
+        per_byte = SIMDS * self.graph.around.arch.wave / self.timing.load_rate
+        total = max(sum(load.size for load in loads), 1)
+        per_byte = min(per_byte, _MOST_LOAD_SHARE * self.length / total)
         next_load = 0.0
         for number, product in enumerate(self.products):
             now = self.due[product]
@@ -219,7 +222,7 @@ class Order:
                 if self.due[node] <= now and behind[node] < number:
                     self._place(node)
             while loads and max(released[loads[0]], next_load) <= now and behind[loads[0]] < number:
-                next_load = max(released[loads[0]], next_load) + spacing
+                next_load = max(released[loads[0]], next_load) + per_byte * loads[0].size
                 self._place(loads.pop(0))
             self._place(product)
         for node in self._by_urgency(nodes):
