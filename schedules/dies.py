@@ -25,15 +25,15 @@ def by_die(arch: str, workgroup: Any, count: Any) -> Any:
     return die * (count // dies) + T.min(die, count % dies) + workgroup // dies
 
 
-def head_and_tile(arch: str, workgroup: Any, heads: Any, tiles: Any) -> tuple[Any, Any]:
-    """Deal out `tiles` tiles of each of `heads` heads, so that a die meets few heads.
+def head_and_tile(arch: str, x: Any, y: Any, heads: Any, tiles: Any) -> tuple[Any, Any]:
+    """For a grid of `heads` by `tiles`, workgroup (x, y)'s work, so that a die meets few heads.
 
     Low tiles still start first, and every die gets its share of them: the tiles go in rounds of
     one for each die, and only a round's work is sorted by head.
     """
     if (dies := lookup(arch).dies) == 1:
-        return workgroup % heads, workgroup // heads
-    first = workgroup // (dies * heads) * dies
+        return x, y
+    first = y // dies * dies
     in_round = T.max(T.min(tiles - first, dies), 1)
-    number = by_die(arch, workgroup - first * heads, in_round * heads)
+    number = T.max(by_die(arch, y % dies * heads + x, in_round * heads), 0)
     return number // in_round, first + number % in_round

@@ -70,7 +70,8 @@ def _plan(kernel: Kernel, arch: Arch) -> Plan:
     registers = _register_tiles(body, layouts)
     nests = _nests(body)
     inner = shared.choose_inner_dims(nests, layouts, threads, arch)
-    dealer = Dealer(arch, threads, layouts, inner)
+    pipelined = (stmt for stmt in statements(body) if isinstance(stmt, For) and stmt.stages > 1)
+    dealer = Dealer(arch, threads, layouts, inner, frozenset(loop.var for loop in pipelined))
     apart = _divergent(body)
     works = {nest: dealer.work(nest, depth > 0, nest not in apart) for nest, depth in nests.items()}
     for nest, dealt in common_maps(works).items():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Set
 
 from memhammer.frontend import Nest
 from memhammer.ir import dtypes, ops
@@ -11,8 +12,11 @@ from memhammer.ir.rewrite import extreme, guarded_loads, loads, transform, walk
 from memhammer.ir.stmt import with_exprs
 
 
-def interior(nest: Nest) -> tuple[Expr, Nest] | None:
-    """A condition that no axis changes, and the simpler nest that is equal where it holds."""
+def interior(nest: Nest, counters: Set[Expr] = frozenset()) -> tuple[Expr, Nest] | None:
+    """A condition that no axis changes, and the simpler nest that is equal where it holds.
+
+    Given `counters`, only the guards that change with them are dropped.
+    """
     expected = list(ops.conjuncts(nest.guard))
     for part in walk(nest.value):
         if part.op == "select" and part.args[1].is_const != part.args[2].is_const:
@@ -20,7 +24,7 @@ def interior(nest: Nest) -> tuple[Expr, Nest] | None:
             expected += ops.conjuncts(usual)
     conditions: list[Expr] = []
     settled: dict[Expr, Expr] = {}
-    for comparison in dict.fromkeys(expected):
+    for comparison in dict.fromkeys(c for c in expected if not counters or c.vars & counters):
         always = throughout(comparison, nest)
         if always and always is not ops.FALSE:
             conditions.append(always)

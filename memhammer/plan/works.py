@@ -31,6 +31,7 @@ class Dealer:
     threads: Threads
     layouts: Layouts
     inner: InnerDims
+    counters: frozenset[Expr] = frozenset()  # of the pipelined loops
 
     def work(
         self, nest: Nest, in_loop: bool, in_step: bool, copy_map: ThreadMap | None = None
@@ -57,6 +58,10 @@ class Dealer:
             wider = sum(a.width for a in fast.accesses) > sum(a.width for a in variants[0].accesses)
             if wider or (in_loop and dealt.count > 2):
                 variants = (fast, *variants)
+            if len(variants) > 1 and not wider and self._guards_freely(nest):
+                moving = interior(nest, self.counters)
+                fasts = [self._variant(*moving, dealt, tiling)] if moving else []
+                variants = (*fasts, variants[-1])
         if not tiling:
             return Work(dealt, variants, site=nest.site, atomic=atomic)
         is_wgmma = a_in_shared = False
@@ -80,6 +85,13 @@ class Dealer:
         copies = dealt.layout.copies if dealt.layout else 0
         first = Batch(dealt.batches[0].start, self.threads.zero_in(copies & self.threads.wave_mask))
         return dataclasses.replace(dealt, batches=(first,))
+
+    def _guards_freely(self, nest: Nest) -> bool:
+        """A buffer load pays nothing for a guard that no iteration changes, and a tile that hangs
+        over such an edge would otherwise never reach the steady loop."""
+        sources = (source for source in nest.sources if source.value.scope == "global")
+        streams = nest.site.auto_copy and any(source.vars & self.counters for source in sources)
+        return streams and "buffer_loads" in self.arch.features
 
     def _variant(
         self, condition: Expr, nest: Nest, dealt: ThreadMap, tiling: Tiling | None

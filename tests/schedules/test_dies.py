@@ -21,9 +21,8 @@ def test_a_die_gets_consecutive_numbers(count):
 
 @pytest.mark.parametrize(("heads", "tiles"), [(1, 9), (3, 16), (5, 19), (8, 8), (12, 16), (20, 3)])
 def test_heads_stay_on_their_dies(heads, tiles):
-    places = (
-        dies.head_and_tile("gfx950", tirx.const(w), heads, tiles) for w in range(heads * tiles)
-    )
+    grid = ((tirx.const(x), tirx.const(y)) for y in range(tiles) for x in range(heads))
+    places = (dies.head_and_tile("gfx950", x, y, heads, tiles) for x, y in grid)
     work = [tuple(map(number, place)) for place in places]
     assert sorted(work) == [(head, tile) for head in range(heads) for tile in range(tiles)]
     rounds = [tile // 8 for _, tile in work]

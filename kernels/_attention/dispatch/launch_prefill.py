@@ -24,7 +24,7 @@ from memhammer.schedules.tiles.prefill import (
 def program(arch: str, config: Config, tiles: AttentionTiles) -> Any:
     from memhammer.kernels._attention.programs.prefill import attention
 
-    return attention(config, tiles)
+    return attention(arch, config, tiles)
 
 
 def kernel(call: Call, short: bool = False) -> Kernel:

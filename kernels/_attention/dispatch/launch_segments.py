@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 import memhammer as mh
+from memhammer.arch import lookup
 from memhammer.kernels._attention.checked_call import Call
 from memhammer.kernels._attention.dispatch import launch_masks
 from memhammer.schedules.tiles import decode, segments
@@ -127,4 +128,5 @@ def is_capturing(call: Call) -> bool:
 def compute_units(arch: str, device: torch.device) -> int:
     if device.type != "cuda":
         return decode.simulated_compute_units(arch)
-    return int(torch.cuda.get_device_properties(device).multi_processor_count)
+    reported: int = torch.cuda.get_device_properties(device).multi_processor_count
+    return reported * lookup(arch).units_in_a_multiprocessor

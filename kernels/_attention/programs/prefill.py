@@ -4,6 +4,7 @@ A workgroup takes one segment (`segments.py`). Its waves share out the rows, and
 the keys, KEYS at a time.
 """
 
+import functools
 from typing import Any
 
 from tvm.script import tirx as T
@@ -14,14 +15,15 @@ from memhammer.kernels._attention.programs.results import store_rows
 from memhammer.kernels._attention.programs.segments import apply_scores, for_each_segment
 from memhammer.kernels._attention.programs.softmax import softmax_step, start_softmax
 from memhammer.kernels._attention.programs.workspace import Work
+from memhammer.schedules.dies import head_and_tile
 from memhammer.schedules.tiles.prefill import AttentionTiles, padded
 
 
-def attention(config: Config, tiles: AttentionTiles) -> Any:
+def attention(arch: str, config: Config, tiles: AttentionTiles) -> Any:
     WAVES, ROWS, KEYS, BLOCK = tiles.waves, tiles.rows, tiles.keys, tiles.waves * tiles.rows
     SIZE, PARTS = padded(config.size), tiles.value_parts
     COLUMNS = padded(-(-config.value_size // PARTS))
-    dtype = config.dtype
+    dtype, order = config.dtype, functools.partial(head_and_tile, arch)
 
     @T.inline
     def attend(args, segment, first_column, wave):
@@ -87,7 +89,12 @@ def attention(config: Config, tiles: AttentionTiles) -> Any:
         T.func_attr({"early_launch": tiles.early_launch})
         work = T.meta_var(Work(Operands(config), tiles.block, tiles.chunk))
         for_each_segment(
-            work, kv_heads=1, parts=PARTS * tiles.row_parts, attend=run, persistent=tiles.persistent
+            work,
+            kv_heads=1,
+            parts=PARTS * tiles.row_parts,
+            attend=run,
+            order=order,
+            persistent=tiles.persistent,
         )
 
     return unified_attention

@@ -242,7 +242,9 @@ def _run_segment(work, index, reports, head_set, kv_heads, attend, place):
 
 
 @T.inline
-def for_each_segment(work, kv_heads, parts, attend, persistent=False):
+def for_each_segment(
+    work, kv_heads, parts, attend, order=lambda x, y, *_: (x, y), persistent=False
+):
     # The grid. Calls `attend(segment, part)` in `parts` workgroups for each set of `kv_heads`.
     count, width = T.meta_var((work.budget.segments, work.args.kv_heads // kv_heads * parts))
 
@@ -264,4 +266,6 @@ def for_each_segment(work, kv_heads, parts, attend, persistent=False):
                 for bz in T.thread_binding(T.ceildiv(count, GRID_ROWS), thread="blockIdx.z"):
                     if by + bz * GRID_ROWS >= count:
                         continue
-                    run(by + bz * GRID_ROWS, bx)
+                    place = T.meta_var(order(bx, by + bz * GRID_ROWS, width, count))
+                    column, index = place[0], place[1]
+                    run(index, column)
