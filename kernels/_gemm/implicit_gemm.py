@@ -29,7 +29,7 @@ Run = Callable[..., None]  # takes the memory of a task's matrices, each as a 1-
 def product_program(arch: str, product: Product, tiles: GemmTiles) -> Any:
     from memhammer.kernels._gemm.program import tiled_product
 
-    return tiled_product(product, tiles)
+    return tiled_product(arch, product, tiles)
 
 
 @mh.define("memhammer.gemm_sum", version=2, stable=True)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 import memhammer as mh
+from memhammer.arch import lookup
 from memhammer.kernels._gemm.implicit_gemm import product_program
 from memhammer.layout import Layout
 from memhammer.schedules.tiles.decode import simulated_compute_units
@@ -74,7 +75,8 @@ def launch(
 def _compute_units(arch: str, device: torch.device) -> int:
     if device.type != "cuda":
         return simulated_compute_units(arch)
-    return int(torch.cuda.get_device_properties(device).multi_processor_count)
+    reported: int = torch.cuda.get_device_properties(device).multi_processor_count
+    return reported * lookup(arch).units_in_a_multiprocessor
 
 
 def _is_plain(x: Any) -> bool:

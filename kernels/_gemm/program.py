@@ -9,8 +9,10 @@ from tvm.script import tirx as T
 from memhammer.kernels._gemm.description import Product
 from memhammer.kernels._gemm.elements import Elements
 from memhammer.kernels._gemm.tiling import Origin, Tiling, store_if
+from memhammer.schedules.dies import by_die
 from memhammer.schedules.tiles.gemm import GemmTiles
 
+_STAGED_ROWS = 64  # of a wave's result at a time, so that a 256 x 256 tile's chunks fit LDS
 _LINE_BYTES = 128  # of each row of the result that a wave stages at a time
 
 
@@ -50,7 +52,7 @@ class _Tiles(Tiling):
         return [indices[axis] < self.sizes[axis] for axis in ragged]
 
 
-def tiled_product(product: Product, tiles: GemmTiles) -> Any:
+def tiled_product(arch: str, product: Product, tiles: GemmTiles) -> Any:
     """The first `whole` jobs are whole tiles. Each later one is a part of a tile's sum over K."""
     WAVES, ROWS, COLUMNS, DEPTH = tiles.waves, tiles.rows, tiles.columns, tiles.depth
     ACROSS, DEEP = tiles.column_waves, tiles.depth_waves
@@ -62,6 +64,7 @@ def tiled_product(product: Product, tiles: GemmTiles) -> Any:
     finishes_early = DEEP == 1 and len(product.operands) == 3
     staged_type = product.c.dtype if finishes_early else SUM
     CHUNK = math.gcd(_LINE_BYTES * 8 // DataType(staged_type).bits, COLUMNS)
+    STRIP = math.gcd(ROWS, _STAGED_ROWS)
 
     def staged(t: _Tiles, total: Any) -> Any:
         return t.elements.finished(total) if finishes_early else total
@@ -101,15 +104,22 @@ def tiled_product(product: Product, tiles: GemmTiles) -> Any:
                     t.store_part(origin, part, row + i, column + j, sums[i, j])
         else:  # a lane holds few neighbours, so wide stores need a pass through shared memory
             with T.sblock("result"):
-                chunk = T.sblock_alloc_buffer((ROWS, CHUNK), staged_type, scope="shared")
-                for c in T.unroll(COLUMNS // CHUNK):
-                    for i, j in T.grid(ROWS, CHUNK):
-                        chunk[i, j] = staged(t, sums[i, c * CHUNK + j])
+                chunk = T.sblock_alloc_buffer((STRIP, CHUNK), staged_type, scope="shared")
+                for c in T.unroll(ROWS // STRIP * (COLUMNS // CHUNK)):
+                    left, top = T.meta_var(
+                        (c // (ROWS // STRIP) * CHUNK, c % (ROWS // STRIP) * STRIP)
+                    )
+                    for i, j in T.grid(STRIP, CHUNK):
+                        chunk[i, j] = staged(t, sums[top + i, left + j])
                     with T.sblock("store"):
                         T.sblock_attr({"auto_copy": 1})
-                        for i, j in T.grid(ROWS, CHUNK):
+                        for i, j in T.grid(STRIP, CHUNK):
                             t.store_result(
-                                origin, row + i, column + c * CHUNK + j, chunk[i, j], finishes_early
+                                origin,
+                                row + top + i,
+                                column + left + j,
+                                chunk[i, j],
+                                finishes_early,
                             )
 
     @T.inline
@@ -140,7 +150,9 @@ def tiled_product(product: Product, tiles: GemmTiles) -> Any:
                     job = T.meta_var(turn * sharing.workgroups + block)
                     part: T.let = job - sharing.whole
                     tile: T.let = T.Select(
-                        part < 0, job, sharing.whole + part % sharing.split_tiles
+                        part < 0,
+                        by_die(arch, job, sharing.whole),
+                        sharing.whole + part % sharing.split_tiles,
                     )
                     first: T.let = T.max(part, 0) // sharing.split_tiles * sharing.split_steps
                     steps: T.let = T.Select(

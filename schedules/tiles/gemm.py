@@ -49,6 +49,8 @@ class GemmTiles:
 
 
 _CDNA = (GemmTiles(2, 64, 64, 64, 2, 2), GemmTiles(2, 32, 32, 64, 2, 2))
+# 256 x 256. It needs the registers that CDNA 2 brought.
+_CDNA_LARGEST = GemmTiles(2, 128, 64, 64, 2, 4, band=8)
 _RDNA = (GemmTiles(4, 32, 64, 32, 2, 2), GemmTiles(2, 32, 32, 32, 2, 2))
 _MMA = (GemmTiles(2, 64, 64, 32, 4, 2), GemmTiles(2, 32, 32, 64, 3, 2))
 # The largest first.
@@ -86,7 +88,8 @@ _WGMMA = (
 def half_tiles(arch: str) -> tuple[GemmTiles, ...]:
     """All that `kernels.gemm` chooses from, for wide 16-bit factors."""
     chip = lookup(arch)
-    return _WGMMA if chip.has_wgmma else (*chip.pick(_HALF), *_FEW_ROWS)
+    largest = (_CDNA_LARGEST,) if chip.family in ("cdna2", "cdna3", "cdna4") else ()
+    return _WGMMA if chip.has_wgmma else (*largest, *chip.pick(_HALF), *_FEW_ROWS)
 
 
 def gemm_tiles(arch: str, dtype: str, batch: int, m: int, n: int, wide: bool) -> GemmTiles:

@@ -91,8 +91,6 @@ _CDNA = {
     256: (_amd(4, 16, 32),),
     512: (_amd(4, 16, 32, 1, value_parts=2),),
 }
-# 16 rows would wait for LDS. A wave of 32 has its SIMD to itself, and so registers to spare.
-_ROOMY = (_amd(4, 32, 32), _amd(4, 16, 32))
 _RDNA_512 = (_amd(2, 16, 16, shared_queries=True, value_parts=4),)
 _MMA_SYNC = {
     64: (_cuda(4, 32, 64, 2, shared_queries=False), _cuda(4, 16, 64, 2)),
@@ -102,8 +100,13 @@ _MMA_SYNC = {
 }
 _TABLES = {
     "cdna2": _CDNA,
-    "cdna3": {64: _CDNA[128], **_CDNA, 128: (_amd(4, 32, 32),), 256: _ROOMY},
-    "cdna4": {**_CDNA, 256: _ROOMY},
+    "cdna3": {
+        64: _CDNA[128],
+        **_CDNA,
+        128: (_amd(4, 32, 32),),
+        256: (_amd(4, 32, 32), *_CDNA[256]),
+    },
+    "cdna4": {**_CDNA, 256: (_amd(4, 32, 64), *_CDNA[256])},
     "rdna2": {
         64: (_amd(4, 16, 32), _amd(4, 16, 16)),
         128: (_amd(4, 16, 16),),
@@ -186,5 +189,7 @@ def attention_tiles(
     parts = -(-value_size * tiles.value_parts // limit)
     odd = not plain or size != value_size or size not in (64, 128)
     # On AMD only the smallest and the commonest kernels are known to fit the registers.
-    unsure = heavy or (odd and max(size, value_size) > 64 and table[limit] is not _ROOMY)
+    # But a wave of 32 wide rows has a SIMD's registers to itself; 16 rows would wait for LDS.
+    is_alone = limit == 256 and tiles.rows == 32
+    unsure = heavy or (odd and max(size, value_size) > 64 and not is_alone)
     return replace(tiles, value_parts=parts, fitted=unsure and lookup(arch).platform == "rocm")

@@ -10,6 +10,9 @@ import torch
 import memhammer as mh
 from memhammer import kernels
 from memhammer.arch import AMD_FAMILIES
+from memhammer.schedules.tiles.gemm import half_tiles
+from memhammer.tuning import tuned
+from memhammer.tuning.tiles import Tiles
 from tests.kernels.batches import Batch
 from tests.support import emulator, parse
 
@@ -101,3 +104,17 @@ def test_products_stand_between_the_barriers_and_among_the_loads():
     order = " ".join(re.findall(r"v_mfma|buffer_load|s_barrier|global_load|v_add", loop))
     assert "global_load" not in order and "v_add" not in order
     assert "s_barrier v_mfma" in order and "buffer_load v_mfma buffer_load" in order
+
+
+@pytest.mark.parametrize("arch", ["gfx90a", "gfx942", "gfx950"])
+@pytest.mark.parametrize("with_bias", [False, True])
+def test_the_largest_gemm_tiles_over_every_edge(arch, with_bias):
+    rng = torch.Generator().manual_seed(0)
+    shapes = (200, 328), (264, 328), (264,)
+    a, b, bias = (torch.randint(-2, 3, shape, generator=rng).half() for shape in shapes)
+    largest = Tiles.of(half_tiles(arch)[0])
+    with tuned.trying("memhammer.gemm", largest), mh.simulate(arch, emulator()) as run:
+        got = kernels.gemm(a, b.T, bias=bias if with_bias else None)
+    assert torch.equal(got.float(), a.float() @ b.T.float() + bias * with_bias)
+    report = run.launches[0].report
+    assert (report.threads, report.scratch_bytes, report.lds_conflicts) == (512, 0, 0)

@@ -17,7 +17,7 @@ from memhammer.arch import Arch
 from memhammer.arch.timing import Timing
 from memhammer.backend.amd_loops.addresses import Addresses
 from memhammer.backend.amd_loops.calls import OFFSET_COPY, OFFSET_LOAD, OPAQUE, UNLIKELY
-from memhammer.backend.amd_loops.steady import written_by
+from memhammer.backend.amd_loops.steady import plain, written_by
 from memhammer.backend.amd_loops.uniformity import Uniformity
 from memhammer.ir import dtypes, intrinsics, ops
 from memhammer.ir.expr import Buffer, Expr, const, var_like
@@ -211,9 +211,9 @@ class Graph:
     def _lazy(self, expr: Expr, values: dict[Expr, Expr]) -> Expr:
         """What reads memory only under a condition."""
         if expr.op == "select" and (load := expr.args[1]).op == "load":
-            otherwise = substitute(values.get(expr.args[2], expr.args[2]), self.around.formulas)
-            plain = self._is_constant(load.value) and not load.args[0].buffers
-            if plain and otherwise is ops.zeros(expr.dtype):
+            otherwise = substitute(expr.args[2], self.around.formulas)
+            simple = self._is_constant(load.value) and not load.args[0].buffers
+            if simple and otherwise is ops.zeros(expr.dtype):
                 guard, index = (self._value(x, values) for x in (expr.args[0], load.args[0]))
                 return self._load(ops.rebuild(load, [index]), guard)
         return self._whole_value(substitute(expr, {x: values[x] for x in expr.vars if x in values}))
@@ -389,7 +389,8 @@ def prefetched_tiles(stmts: Iterable[Stmt]) -> set[Buffer]:
     lets = (stmt for stmt in body if isinstance(stmt, Let))
     loaded = {let.var for let in lets if any(b.scope == "global" for b in let.value.buffers)}
     stores = (stmt for stmt in body if isinstance(stmt, Store) and stmt.buffer.in_registers)
-    return {s.buffer for s in stores if s.value in loaded and dtypes.split(s.value.dtype)[1] > 1}
+    vectors = (store for store in stores if dtypes.split(store.value.dtype)[1] > 1)
+    return {store.buffer for store in vectors if plain(store.value) in loaded}
 
 
 def _is_instruction(expr: Expr) -> bool:

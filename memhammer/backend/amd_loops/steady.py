@@ -128,4 +128,10 @@ def formulas_of(body: Body) -> Mapping[Expr, Expr]:
 
 
 def _is_zeros(value: Expr) -> bool:
+    value = plain(value)
     return value.op == "pack" and value is ops.zeros(value.dtype)
+
+
+def plain(value: Expr) -> Expr:
+    """Names for vectors of bfloat16 or fp8 hold their bits as integers."""
+    return value.args[0] if value.op == "reinterpret" else value
