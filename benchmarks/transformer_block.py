@@ -21,6 +21,7 @@ from tvm.relax.frontend.torch import from_exported_program
 import memhammer as mh
 
 _ROUNDS, _CALLS = 15, 10
+_SHAPES = ((1, 16, 64, 4), (1, 128, 512, 8), (8, 512, 768, 12))
 
 
 class Case(NamedTuple):
@@ -31,9 +32,7 @@ class Case(NamedTuple):
     half: bool  # products in float16
 
 
-CASES = [
-    Case(*shape, half) for half in (False, True) for shape in ((1, 128, 512, 8), (8, 512, 768, 12))
-]
+CASES = [Case(*shape, half) for half in (False, True) for shape in _SHAPES]
 
 
 class Block(nn.Module):

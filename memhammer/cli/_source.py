@@ -48,15 +48,20 @@ def builds_of(args: argparse.Namespace) -> dict[str, Build]:
     found, usual = _programs(_execute(args.file, text))
     if not found:
         raise ValueError(f"{args.file} defines no PrimFunc, IRModule or Schedule at its top level")
-    partly = [name for name in found if args.func in name.split(".")]
-    names = usual if args.func is None else [args.func] if args.func in found else partly
+    wanted, _, launch = (args.func or "").partition(".launch")
+    partly = [name for name in found if wanted in name.split(".")]
+    names = usual if args.func is None else [wanted] if wanted in found else partly
     if not names:
         raise ValueError(f"{args.file} has no '{args.func}', only {', '.join(found)}")
-    return {
+    builds = {
         name if build.part is None else f"{name}.launch{build.part}": build
         for name in filter(names.__contains__, found)
         for build in Build(found[name], name.split(".")[-1], chip).launched()
+        if not launch or launch == str(build.part)
     }
+    if not builds:
+        raise ValueError(f"'{wanted}' in {args.file} has no launch {launch}")
+    return builds
 
 
 def save(args: argparse.Namespace, path: Path, data: bytes) -> None:

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from memhammer.ir import cross_thread, dtypes, intrinsics, ops
+from memhammer.ir import dtypes, intrinsics, ops
 from memhammer.ir.expr import Buffer, Expr, const, var_like
 from memhammer.ir.rewrite import is_inside, loads
 from memhammer.ir.stmt import (
@@ -194,8 +194,6 @@ class ThreadCode:
             return self._load(self.storage.element(expr.value, args))
         if expr.op != "call":
             return ops.rebuild(expr, args)
-        if expr.value == cross_thread.INVARIANT:
-            return args[0]
         if expr.value in _CROSS_LANE:
             return self._bind(ops.rebuild(expr, args), "other")
         args = [self._bind(arg) if arg.buffers else arg for arg in args]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from memhammer.ir import dtypes, intrinsics, ops
+from memhammer.ir import cross_thread, dtypes, intrinsics, ops
 from memhammer.ir.expr import Expr, like
 from memhammer.ir.stmt import Site
 
@@ -247,6 +247,8 @@ KNOWN = tuple(dict.fromkeys((*intrinsics.MATH, *_DERIVED, "nextafter")))
 
 def expand(name: str, dtype: str, args: Sequence[Expr], site: Site) -> Expr:
     """Narrow floats are computed in float32."""
+    if name == cross_thread.INVARIANT:
+        return args[0]
     if name in ("popcount", "clz"):
         return ops.cast(_call(name, *args), dtype)
     if name in KNOWN and dtypes.is_float(args[0].dtype):

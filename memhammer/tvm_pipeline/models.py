@@ -8,6 +8,7 @@ from typing import Any
 
 import tvm
 from tvm import relax, s_tir, tirx
+from tvm.relax import dpl
 from tvm.s_tir import dlight
 
 from memhammer._tvm_runtime import has_runtime
@@ -23,7 +24,7 @@ def relax_pipeline() -> Any:
     def run(module: tvm.IRModule, _: Any) -> tvm.IRModule:
         target = tvm.target.Target.current(allow_none=False)
         stock = getattr(relax.backend, arch_of(target).platform).pipeline
-        passes = []
+        passes = [relax.transform.function_pass(_with_selections_as_slices, opt_level=0)]
         for each in (
             *stock.library_dispatch_passes(target),
             *stock.legalize_passes(target),
@@ -37,6 +38,23 @@ def relax_pipeline() -> Any:
         return tvm.transform.Sequential(passes)(module)
 
     return tvm.transform.module_pass(run, opt_level=0, name="memhammer")
+
+
+def _with_selections_as_slices(func: relax.Function, *_: Any) -> relax.Function:
+    """PyTorch's `x[1]` arrives as a gather, which costs a launch of its own. A slice is fused."""
+    data, index = dpl.wildcard(), dpl.is_const()
+
+    def rewrite(call: Any, found: Any) -> Any:
+        chosen, axis = found[index].value.numpy(), call.attrs.axis
+        if chosen.ndim or axis is None or not isinstance(found[data].ty.shape, relax.ShapeExpr):
+            return call
+        size = found[data].ty.shape[int(axis)]
+        if not isinstance(size, tirx.IntImm) or not 0 <= chosen < size.value:
+            return call
+        part = relax.op.strided_slice(found[data], [axis], [int(chosen)], [int(chosen) + 1])
+        return relax.op.squeeze(part, axis)
+
+    return dpl.rewrite_call(dpl.is_op("relax.take")(data, index), rewrite, func)
 
 
 def _for_scheduling(func: tirx.PrimFunc) -> tirx.PrimFunc:

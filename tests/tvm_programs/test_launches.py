@@ -1,11 +1,13 @@
 """A function with several grids or global temporaries, through mh.compile."""
 
+import re
 import textwrap
 
 import numpy as np
 import pytest
 
 import memhammer as mh
+from memhammer import cli
 from tests.samples import HALVING
 from tests.support import in_order, parse
 
@@ -29,6 +31,12 @@ def test_launches_in_a_loop_with_a_temporary_of_symbolic_size():
     assert [kernel.name for kernel in program.kernels] == [f"halving_launch{i}" for i in range(3)]
     assert len({kernel.binary for kernel in program.kernels}) == 3
     assert len(mh.lower(parse(HALVING), "gfx942").functions) == 3
+
+
+def test_the_commands_take_one_launch(tmp_path, capsys):
+    (source := tmp_path / "sums.py").write_text(f"from tvm.script import tirx as T\n{HALVING}")
+    assert not cli.main(["lower", str(source), "--arch", "gfx942", "--func", "halving.launch1"])
+    assert re.findall(r"def (\w+)", capsys.readouterr().out) == ["halving_launch1"]
 
 
 def test_every_argument_is_checked_before_the_first_launch():

@@ -47,7 +47,8 @@ def check(name, arch, dynamic, half=False, device=None, **options):
 @pytest.mark.parametrize(("arch", "dynamic"), [("gfx942", True), ("gfx1151", False)])
 @pytest.mark.parametrize("name", MODELS)
 def test_model(name, arch, dynamic):
-    check(name, arch, dynamic)
+    launches = check(name, arch, dynamic)
+    assert not any("take" in launch.kernel for launch in launches), "q, k and v are fused slices"
 
 
 def test_half_precision_products_get_matrix_instructions():
