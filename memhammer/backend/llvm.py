@@ -250,7 +250,11 @@ class Generator(Packed):
     def store(self, buffer: Buffer, index: Expr, value: Value, dtype: str) -> None:
         if dtype.startswith("bool"):
             value = self.make(_stored_type(dtype), f"zext {value} to {_stored_type(dtype)}")
+        value = value if buffer.in_registers else self.for_memory(value)
         self.do(f"store {value}, {self.pointer(buffer, index)}, align {_alignment(buffer, dtype)}")
+
+    def for_memory(self, value: Value) -> Value:
+        return value
 
     def _from_memory(self, value: Value, dtype: str) -> Value:
         if dtype.startswith("bool"):

@@ -173,6 +173,16 @@ class NvidiaGenerator(GroupProducts, PtxConversions, Atomics):
             "i32", f'call i32 asm "mov.b32 $0, $1;", "=r,r"({word}) memory(none) nounwind'
         )
 
+    def for_memory(self, value: Value) -> Value:
+        """Told to store the low bits of a float's register, ptxas 13.0 converts its value instead.
+        It does not once they have been moved to another."""
+        if value.type not in ("i8", "i16", "i32"):
+            return value
+        if value.type == "i32":
+            return self.opaque(value)
+        word = self.opaque(self.make("i32", f"zext {value} to i32"))
+        return self.make(value.type, f"trunc {word} to {value.type}")
+
     def _matrix(self, instruction: MatrixInstruction, a: Value, b: Value, c: Value) -> Value:
         inputs = [*self.words(a, 4), *self.words(b, 2)]
         lists = ", ".join([operands(0, 4), operands(4, 4), operands(8, 2), operands(0, 4)])

@@ -59,7 +59,7 @@ def test_fences_alone_give_an_error_and_no_binary(arch, monkeypatch):
     func = parse(ROTATE.format(tile="S"))
     with pytest.raises(mh.CompileError, match="an LDS access can be in flight"):
         _ = start_build(func, arch).binary
-    with pytest.raises(RuntimeError, match="an LDS access can be in flight"):  # by way of TVM
+    with pytest.raises(mh.CompileError, match="an LDS access can be in flight"):
         tvm.tirx.build(func, mh.target(arch), pipeline="memhammer")
 
 
