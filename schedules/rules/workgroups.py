@@ -32,10 +32,30 @@ def schedule_workgroups(sch: Schedule, block: SBlockRV, choices: Choices) -> Non
 
     def with_reductions(sch: Schedule) -> bool:
         reductions = _reductions_behind(sch, block)
-        return bool(reductions) and _pull_in(sch, reductions, _cut(sch, block, reductions, choices))
+        if not reductions or not _pull_in(sch, reductions, _cut(sch, block, reductions, choices)):
+            return False
+        for reduction in (block, *reductions):
+            attempt(sch, _walk_down_columns, reduction)
+        return True
 
     if not attempt(sch, with_reductions):
         _cut(sch, block, [], choices)
+        attempt(sch, _walk_down_columns, block)
+
+
+def _walk_down_columns(sch: Schedule, block: SBlockRV) -> bool:
+    """A long sum of columns starts its results first, and then adds whole rows to them."""
+    realize = _accesses.realize_of(sch, block)
+    bound = zip(realize.block.iter_vars, realize.iter_values, strict=True)
+    reduced = _accesses.variables(*(value for axis, value in bound if blocks.is_reduced(axis)))
+    _, *loops = zip(_accesses.loops_round(sch, block), sch.get_loops(block), strict=True)
+    length = _accesses.typical(*(loop.extent for loop, _ in loops if loop.loop_var in reduced))
+    if length < _RUN or not _reduces_across_rows(realize.block):
+        return False
+    order = [handle for loop, handle in sorted(loops, key=lambda x: x[0].loop_var not in reduced)]
+    sch.reorder(*order)
+    sch.decompose_reduction(block, order[0])
+    return True
 
 
 def share_long_reduction(sch: Schedule, block: SBlockRV, choices: Choices) -> bool:
@@ -48,9 +68,11 @@ def share_long_reduction(sch: Schedule, block: SBlockRV, choices: Choices) -> bo
     if not reduced or 4 * workgroups > _ENOUGH_WORKGROUPS or share < _LONGEST_SHARE:
         return False
     length = -(-_accesses.typical(reduced[0].dom.extent) * workgroups // _ENOUGH_WORKGROUPS)
-    loop = next(x for x, a in zip(sch.get_loops(block), axes, strict=True) if a is reduced[0])
-    parts, _ = sch.split(loop, [None, length])
-    _cut(sch, sch.rfactor(parts, factor_axis=0), [], choices)
+    loops, position = sch.get_loops(block), [a.var for a in axes].index(reduced[0].var)
+    parts, _ = sch.split(loops[position], [None, length])
+    sch.reorder(parts, *loops[:position])
+    _cut(sch, partial := sch.rfactor(parts, factor_axis=0), [], choices)
+    attempt(sch, _walk_down_columns, partial)
     return True
 
 
