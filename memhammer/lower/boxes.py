@@ -40,6 +40,9 @@ def copy_boxes(context: Context, step: Ahead, work: Work) -> None:
 
         def copy(corner: dict[Expr, Expr] = corner) -> None:
             start = substitute(box.source, corner)
+            if box.present and start.buffers:  # a table may have no entry for a box past the edge
+                has_rows = ops.lt(ops.cast(corner[box.down], "int64"), box.present)
+                start = ops.select(has_rows, start, start * 0)
             origin = ops.address(context.flat[source], scalar(context, start, work.site, bindings))
             place = tile.layout.offset([substitute(index, corner) for index in box.place])
             target = ops.address(context.flat[nest.buffer], place + slot_offset(tile, bindings))

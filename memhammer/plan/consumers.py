@@ -19,6 +19,8 @@ _REGISTER_FILE, _STEP = 1 << 16, 8
 _MOST_REGISTERS = 240
 _FOR_PRODUCERS = (56, 40, 32, 24)  # the most comfortable first
 _BESIDE_TILES = 28  # a consumer's addresses and row statistics
+_BETWEEN_PRODUCTS = 24  # more for masks and the like, before another workgroup may have them
+_WIDEST_WGMMA = wgmma.MOST_COLUMNS // 2 + _BESIDE_TILES
 
 
 def _registers(tiles: Iterable[Buffer], threads: Threads) -> int:
@@ -42,12 +44,21 @@ def share_registers(products: list[Product], waves: Producers, arch: Arch, lds_b
         for few in _FOR_PRODUCERS:
             left = (start * count - few * producers.count) // consumers.count // _STEP * _STEP
             options.append(Roles(producers, start, few, min(left, _MOST_REGISTERS)))
+    # ptxas wants one instruction's operands to fit the registers of the launch.
+    widest = max(_registers([product.nest.buffer], consumers) for product in products)
+    options = [o for o in options if o.launch_registers >= min(widest, _WIDEST_WGMMA) + 4]
+    if not options:
+        raise CannotProduce
     most = max(options, key=lambda roles: roles.consumer_registers)
     sums = _registers((product.nest.buffer for product in products), consumers)
     if most.consumer_registers < min(sums, _REGISTER_FILE // consumers.count, _MOST_REGISTERS):
         raise CannotProduce
-    wanted = _for_overlap(products, consumers)
-    return next((roles for roles in options if roles.consumer_registers >= wanted), most)
+    wanted, spare = _for_overlap(products, consumers), _BETWEEN_PRODUCTS * (len(products) > 1)
+    alone = options[-1].launch_registers
+    fitting = (
+        o for o in options if o.consumer_registers >= wanted + spare * (o.launch_registers < alone)
+    )
+    return next(fitting, most)
 
 
 def overlapped(body: Body, products: list[Product], threads: Threads, roles: Roles) -> Body:

@@ -14,6 +14,7 @@ from memhammer.compiler import start_build
 from memhammer.ir import ops
 from memhammer.ir.stmt import Effect, rewrite
 from memhammer.ir.write import write_function
+from tests.plan import test_wgmma
 from tests.support import emulator, parse, simulated
 
 # Attention's shape in exact arithmetic. Each workgroup takes two tasks, of any lengths.
@@ -23,7 +24,7 @@ def chain(
     Q: T.Buffer((2, 2, 128, 32), "float16"),
     k: T.handle,
     V: T.Buffer((12, 64, 64), "float16"),
-    pages: T.Buffer((24,), "int32"),
+    pages: T.Buffer((21,), "int32"),
     lengths: T.Buffer((2, 2), "int32"),
     O: T.Buffer((2, 2, 128, 64), "float32"),
 ):
@@ -102,7 +103,14 @@ def problem(lengths=LENGTHS, pitch=32):
         for n in range(-(-length // 64)):
             weights = (q[task].float() @ keys[n * 64 :][:64].T).clamp(min=n)
             want[task] = weights @ v[n].float() - want[task]
-    return [q, k, v, pages, torch.tensor(lengths).int(), torch.full_like(want, torch.nan)], want
+    return [
+        q,
+        k,
+        v,
+        pages[:21],
+        torch.tensor(lengths).int(),
+        torch.full_like(want, torch.nan),
+    ], want
 
 
 def check(func, arch, launcher=None, **options):
@@ -148,6 +156,16 @@ def test_ptxas_keeps_the_roles_and_the_overlap():
     build = built("sm_90a", 2)
     assert f"Used {build.plan.roles.launch_registers} registers" in build.assembly
     assert not re.search(r"ignored|serialized", build.assembly)
+
+
+@pytest.mark.parametrize("tiles", [(8, 16, 128, 64, 3), (4, 16, 192, 16, 2), (16, 16, 64, 16, 2)])
+def test_small_rings_leave_a_product_its_registers(tiles):
+    """Several such workgroups fit a multiprocessor's LDS, but not its registers."""
+    fields = dict(zip(test_wgmma.NAMES, tiles, strict=True))
+    fields |= {f"{x}_shape": (256, 5 * fields["depth"]) for x in "ab"}
+    fields |= {f"{x}_index": f"x, n * {fields['depth']} + k" for x in "ab"}
+    assembly = start_build(parse(test_wgmma.PRODUCT.format(**fields)), "sm_90a").assembly
+    assert " 0 bytes spill stores" in assembly
 
 
 def test_the_report_says_who_copies():
