@@ -61,12 +61,16 @@ def prepare_product(task: Task, arch: str, compute_units: int) -> Run:
     program, tiles = product_program.choose(
         arch, lambda tiles: describe(task, tiles)[:1], key=task.key, default=default
     )
-    sharing = gemm_sharing.choose_sharing(arch, tiles, shape, compute_units)
+    product, scalars = describe(task, tiles)
+    summed, sum_scalars = describe(task, None)
+    # A bundle may have been built for a chip of another size, on which nothing was split.
+    lacks_sum = _is_bundled(product_program, arch, product, tiles) and not _is_bundled(
+        _sum_program, arch, summed
+    )
+    sharing = gemm_sharing.choose_sharing(arch, tiles, shape, compute_units, not lacks_sum)
     tile_m, tile_n, _ = tiles.shape
     partials = max(sharing.split_tiles * sharing.splits * tile_m * tile_n, 1)
     factor = [] if task.factor is None else [task.factor]
-    product, scalars = describe(task, tiles)
-    summed, sum_scalars = describe(task, None)
     add_up = _sum_program(arch, summed) if sharing.splits else None
 
     def run(*memory: Any) -> None:
@@ -77,6 +81,12 @@ def prepare_product(task: Task, arch: str, compute_units: int) -> Run:
             add_up(*memory, *sum_scalars, *factor, workspace, *sharing, *shape)
 
     return run
+
+
+def _is_bundled(
+    definition: Any, arch: str, product: Product, tiles: GemmTiles | None = None
+) -> bool:
+    return bool(definition.bundled(arch, definition.version, lambda _: (product,), default=tiles))
 
 
 def bundled_version_1(task: Task, arch: str) -> Run | None:

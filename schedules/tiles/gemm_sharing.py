@@ -77,7 +77,11 @@ def choose_tiles(arch: str, shape: Shape, units: int) -> GemmTiles:
     return min(times, key=times.__getitem__)
 
 
-def choose_sharing(arch: str, tiles: GemmTiles, shape: Shape, units: int) -> Sharing:
+def choose_sharing(
+    arch: str, tiles: GemmTiles, shape: Shape, units: int, may_split: bool = True
+) -> Sharing:
+    if not may_split:
+        return share(tiles, shape, units * _resident(arch, tiles, shape), 1)
     return _best(arch, tiles, shape, units)[1]
 
 

@@ -126,7 +126,7 @@ def test_nchw_is_read_as_vectors(window, stride, kernels_run, monkeypatch):
     ],
 )
 def test_k_is_split_where_tiles_are_few_or_left_over(arch, shape, slots, monkeypatch):
-    def two_rounds_and_a_tile(arch, tiles, shape, units):
+    def two_rounds_and_a_tile(arch, tiles, shape, *_):
         sharing = gemm_sharing.share(tiles, shape, slots, splits=10)
         assert (sharing.whole, sharing.split_tiles) == (4, 1)
         return sharing
