@@ -14,6 +14,7 @@ from memhammer.arch.occupancy import capacity
 from memhammer.schedules.tiles.gemm import GemmTiles, gemm_tiles, half_tiles
 
 _MOST_SPLITS, _MOST_RESIDENT_WAVES = 64, 16
+_OVERLAP = 3  # the norm that combines two times which overlap, but not perfectly
 _NEGLIGIBLE = 0.2  # microseconds
 
 
@@ -146,7 +147,7 @@ def microseconds(
         parts, sharing.split_steps, 4 * result
     )
     factors = shape.batch * (shape.m + shape.n) * shape.k * shape.item_bytes
-    time = max(time, factors / (units * speeds.memory_bytes) + time / 8)
-    return time + (
-        speeds.launch + parts * 4 * result / (units * speeds.memory_bytes) if parts else 0
-    )
+    reading = factors / (units * speeds.memory_bytes)
+    time = (time**_OVERLAP + reading**_OVERLAP) ** (1 / _OVERLAP)
+    summing = speeds.launch + parts * 4 * result / (units * speeds.memory_bytes)
+    return float(time + summing * bool(parts))
