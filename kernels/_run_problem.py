@@ -92,7 +92,9 @@ def _attend(problem: AttentionProblem, inputs: Sequence[View], out: View) -> Non
         return score + tables[-1][head, query, key] if problem.with_bias else score
 
     result = kernels.attention(
-        *(x[None] for x in (q, k, v)),
+        q[None],
+        k[None],
+        v[None],
         is_causal=problem.causal,
         scale=1.0,
         score_mod=modified if tables else None,

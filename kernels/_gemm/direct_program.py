@@ -49,7 +49,7 @@ def direct_convolution(direct: Direct, tiles: DirectTiles) -> Any:
         return finish(total, [], added, direct.epilogue, OUT.dtype)
 
     @T.prim_func(s_tir=True, check_well_formed=False)
-    def main():  # type: ignore[no-untyped-def]
+    def main():
         T.func_attr({"global_symbol": "direct_conv2d", "early_launch": True})
         x = T.meta_var(flat_argument("x", X.dtype, X.align))
         weight = T.meta_var(flat_argument("weight", W.dtype, W.align))

@@ -73,7 +73,7 @@ def tiled_product(arch: str, product: Product, tiles: GemmTiles) -> Any:
         return sum((sums[part, i, j] for part in range(1, DEEP)), sums[0, i, j])
 
     @T.inline
-    def multiply(t, origin, first, steps, sums, row, column, depth):  # type: ignore[no-untyped-def]
+    def multiply(t, origin, first, steps, sums, row, column, depth):
         stages = T.meta_var({"num_stages": tiles.stages} if t.elements.move_along_k() else {})
         for i, j in T.grid(ROWS, COLUMNS):
             sums[i, j] = T.cast(0, SUM)
@@ -96,7 +96,7 @@ def tiled_product(arch: str, product: Product, tiles: GemmTiles) -> Any:
                         )
 
     @T.inline
-    def store_by_wave(t, origin, part, sums, row, column):  # type: ignore[no-untyped-def]
+    def store_by_wave(t, origin, part, sums, row, column):
         if part >= 0:
             with T.sblock("store_part"):
                 T.sblock_attr({"auto_copy": 1})
@@ -123,7 +123,7 @@ def tiled_product(arch: str, product: Product, tiles: GemmTiles) -> Any:
                             )
 
     @T.inline
-    def store_together(t, origin, part, waves_sums):  # type: ignore[no-untyped-def]
+    def store_together(t, origin, part, waves_sums):
         if part >= 0:
             with T.sblock("store_part"):
                 T.sblock_attr({"auto_copy": 1})
@@ -136,7 +136,7 @@ def tiled_product(arch: str, product: Product, tiles: GemmTiles) -> Any:
                     t.store_result(origin, i, j, gathered(waves_sums, i, j), False)
 
     @T.prim_func(s_tir=True, check_well_formed=False)
-    def main():  # type: ignore[no-untyped-def]
+    def main():
         T.func_attr({"global_symbol": product.name, "early_launch": True})
         t = T.meta_var(_Tiles(product, tiles))
         sharing = T.meta_var(t.sharing)

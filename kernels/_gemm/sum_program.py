@@ -46,7 +46,7 @@ class _Parts(Tiling):
 
 def sum_of_parts(product: Product) -> Any:
     @T.prim_func(s_tir=True, check_well_formed=False)
-    def main():  # type: ignore[no-untyped-def]
+    def main():
         T.func_attr({"global_symbol": f"{product.name}_sum", "early_launch": True})
         t = T.meta_var(_Parts(product))
         for block in T.thread_binding(

@@ -104,7 +104,7 @@ def copy_runs(runs: Runs, tiles: RunTiles) -> Any:
     UNIT = SECTOR_BYTES // runs.word if runs.overlap else VECTOR  # a tile's stores start on one
 
     @T.inline
-    def load(tile, x, reads, whole_vectors):  # type: ignore[no-untyped-def]
+    def load(tile, x, reads, whole_vectors):
         shift = T.meta_var(_int32(reads.first % VECTOR))
         with T.sblock("load"):
             T.sblock_attr({"auto_copy": 1})
@@ -118,7 +118,7 @@ def copy_runs(runs: Runs, tiles: RunTiles) -> Any:
                     ]
 
     @T.inline
-    def load_last(tile, x, reads, last_vector):  # type: ignore[no-untyped-def]
+    def load_last(tile, x, reads, last_vector):
         """The source ends inside this vector, so it is read element by element."""
         with T.sblock("load_last"):
             T.sblock_attr({"auto_copy": 1, "vector_bytes": runs.word})
@@ -131,7 +131,7 @@ def copy_runs(runs: Runs, tiles: RunTiles) -> Any:
                     ]
 
     @T.inline
-    def store(out, tile, writes, shift):  # type: ignore[no-untyped-def]
+    def store(out, tile, writes, shift):
         with T.sblock("store"):
             T.sblock_attr({"auto_copy": 1})
             for r, v, i in T.grid(writes.count, max(writes.longest // VECTOR, 1), VECTOR):
@@ -145,7 +145,7 @@ def copy_runs(runs: Runs, tiles: RunTiles) -> Any:
                     ]
 
     @T.inline
-    def store_ends(out, tile, writes, shift):  # type: ignore[no-untyped-def]
+    def store_ends(out, tile, writes, shift):
         with T.sblock("store_ends"):
             T.sblock_attr({"auto_copy": 1, "vector_bytes": runs.word})
             for r, i in T.grid(writes.count, UNIT + VECTOR):

@@ -59,7 +59,7 @@ class Packed(Arithmetic):
             words = [self._word_of_bytes(vector.args[i : i + 4]) for i in range(0, count, 4)]
         elif element in dtypes.HALF_TYPES and count % 2 == 0 and not vector.buffers:
             pairs = [vector.args[i : i + 2] for i in range(0, count, 2)]
-            found = [self._pair(*pair, _DEEPEST_PAIR) for pair in pairs]
+            found = [self._pair(low, high, _DEEPEST_PAIR) for low, high in pairs]
             if not any(found):
                 return self.vector([self.expr(arg) for arg in vector.args])
             words = [word or self._joined(pair) for word, pair in zip(found, pairs, strict=True)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass
+from typing import Any
 
 from memhammer.arch import lookup
 
@@ -33,7 +34,7 @@ class GemmTiles:
 
     def candidates(self, arch: str) -> list[GemmTiles]:
         """What the tuner tries: the chip's table, and this entry with one thing changed."""
-        changes = (
+        changes: tuple[dict[str, Any], ...] = (
             {"stages": self.stages + 1},
             {"stages": max(self.stages - 1, 1)},
             {"depth": self.depth * 2},
@@ -76,17 +77,25 @@ _FEW_ROWS = (
 )
 _WGMMA = (
     GemmTiles(8, 16, 256, 64, 4, band=8, persistent=True),
-    GemmTiles(8, 16, 192, 64, 4, band=8, persistent=True),
-    GemmTiles(4, 32, 128, 64, 4, band=8, persistent=True),
+    GemmTiles(12, 16, 128, 64, 5, band=8, persistent=True),
+    GemmTiles(4, 32, 128, 64, 6, band=8, persistent=True),
     GemmTiles(4, 16, 128, 64, 8, persistent=True),
     GemmTiles(4, 16, 64, 128, 6, persistent=True),
-    GemmTiles(4, 16, 32, 256, 4, transposed=True, persistent=True),
+    GemmTiles(8, 16, 96, 64, 7, transposed=True, persistent=True),
+    GemmTiles(4, 16, 32, 128, 8, transposed=True, persistent=True),
     GemmTiles(1, 32, 16, 64, 4, depth_waves=4, transposed=True),
+    GemmTiles(1, 16, 8, 128, 3, depth_waves=4, transposed=True),
 )
+_WGMMA_TALL = tuple(GemmTiles(8, 32, n, 64, 4, persistent=True) for n in (160, 128, 64, 32))
+
+
+def tall_tiles(arch: str, n: int) -> list[GemmTiles]:
+    """More to choose from where N is short, as a convolution's is."""
+    return [tiles for tiles in _WGMMA_TALL if n <= 2 * tiles.columns and lookup(arch).has_wgmma]
 
 
 def half_tiles(arch: str) -> tuple[GemmTiles, ...]:
-    """All that `kernels.gemm` chooses from, for wide 16-bit factors."""
+    """What `kernels.gemm` chooses from, for wide 16-bit factors."""
     chip = lookup(arch)
     largest = (_CDNA_LARGEST,) if chip.family in ("cdna2", "cdna3", "cdna4") else ()
     return _WGMMA if chip.has_wgmma else (*largest, *chip.pick(_HALF), *_FEW_ROWS)

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 from memhammer.arch import lookup
 from memhammer.arch.occupancy import capacity
-from memhammer.schedules.tiles.gemm import GemmTiles, gemm_tiles, half_tiles
+from memhammer.schedules.tiles.gemm import GemmTiles, gemm_tiles, half_tiles, tall_tiles
 
 _MOST_SPLITS, _MOST_RESIDENT_WAVES = 64, 16
-_OVERLAP = 3  # the norm that combines two times which overlap, but not perfectly
+_OVERLAP = 2.5  # the norm that combines two times which overlap, but not perfectly
 _NEGLIGIBLE = 0.2  # microseconds
 
 
@@ -50,7 +50,7 @@ class _Speeds(NamedTuple):
 
 
 # Hopper's are fitted to timings on an H200. The others are estimates from their makers' figures.
-_HOPPER = _Speeds(3.4e6, 9e4, 3.2e4)
+_HOPPER = _Speeds(3.3e6, 1e5, 2.85e4, latency=0.52, job=1.1, launch=2)
 _SPEEDS = {
     "cdna2": _Speeds(0.7e6, 3e4, 1.2e4, launch=3),
     "cdna3": _Speeds(1.7e6, 5e4, 1.4e4, launch=3),
@@ -68,7 +68,8 @@ def choose_tiles(arch: str, shape: Shape, units: int) -> GemmTiles:
         dtype = "float32" if shape.item_bytes > 2 else "float16"
         return gemm_tiles(arch, dtype, *shape[:3], wide=False)
     deeper = 2 // shape.item_bytes  # a step holds as many bytes in any type
-    options = [replace(tiles, depth=tiles.depth * deeper) for tiles in half_tiles(arch)]
+    table = *half_tiles(arch), *tall_tiles(arch, shape.n)
+    options = [replace(tiles, depth=tiles.depth * deeper) for tiles in table]
     # Transposed tiles are for few rows, which then fit one tile.
     suitable = [t for t in options if not t.transposed or shape.m <= t.shape[0]]
     times = {tiles: _best(arch, tiles, shape, units)[0] for tiles in suitable}

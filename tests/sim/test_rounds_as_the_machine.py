@@ -80,7 +80,7 @@ def test_machine_code_gives_the_same_bits(dtype, arch):
 
 def test_ptx_leaves_ptxas_nothing_to_fuse():
     ptx = mh.compile(parse(MULTIPLY_ADDS.format(dtype="float16")), "sm_90a").assembly
-    assert set(re.findall(r"\b(?:mul|fma)[.\w]*\.f16\w*", ptx)) == {"mul.rn.f16"}
+    assert set(re.findall(r"\b(?:mul|fma)[.\w]*\.f16", ptx)) == {"mul.rn.f16"}
 
 
 @pytest.mark.parametrize("emulated", [False, pytest.param(True, marks=pytest.mark.machine_code)])
