@@ -13,7 +13,7 @@ from tests.schedules.attention_programs import (
     logits,
     masked,
 )
-from tests.support import ARCHS, simulated
+from tests.support import ARCHS, emulator, simulated
 
 CAUSAL = masked("j <= i + n - m")
 PAGES = np.random.default_rng(0).permutation(14).reshape(2, 7)
@@ -128,6 +128,14 @@ def test_a_spelling_of_attention(number, name):
     args, scheduled = naive.arguments(**given), schedule_attention(Schedule(naive.func)).mod["main"]
     assert "start_softmax" in scheduled.script()
     naive.check(simulated(scheduled, ARCHS[number % len(ARCHS)], *args)[0], args)
+
+
+@pytest.mark.machine_code
+@pytest.mark.parametrize("arch", ARCHS[:2])
+def test_a_window_as_machine_code(arch):
+    naive = Naive(masked("j <= i + n - m and i + n - m - j < 300"), H=1, m=40, n=500, D=64, C=64)
+    args, func = naive.arguments(), schedule_attention(Schedule(naive.func)).mod["main"]
+    naive.check(simulated(func, arch, *args, launcher=emulator())[0], args)
 
 
 def test_hidden_tiles_are_not_read():
