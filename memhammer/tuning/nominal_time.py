@@ -1,7 +1,7 @@
 """One number that ranks the schedules of a function without a GPU.
 
-It counts instructions on a nominal chip, so it sees edge tiles, idle compute units, spills and low
-occupancy. It sees no caches, and predicts no card's time.
+It spreads the main loop's cost over a nominal chip, so it sees edge tiles, idle compute units,
+spills and low occupancy. It sees no caches, and predicts no card's time.
 """
 
 from __future__ import annotations
@@ -13,9 +13,10 @@ from typing import Any
 from tvm import tirx
 
 from memhammer.arch import lookup
+from memhammer.arch.timing import SIMDS, timing
 from memhammer.tuning.estimates import ENOUGH_WAVES, leanest_loop
 
-_COMPUTE_UNITS, _SIMDS, _HERTZ = 100, 4, 2e9
+_COMPUTE_UNITS, _HERTZ = 100, 2e9
 _ELEMENTS_IN_A_LOAD = 8
 
 
@@ -26,15 +27,26 @@ def nominal_seconds(module: Any, program: Any) -> float:
 
 
 def _cycles(grid: Any, kernel: Any) -> float:
-    report, lanes = kernel.report, lookup(kernel.arch).wave
+    report, chip = kernel.report, lookup(kernel.arch)
     workgroups = math.prod(int(loop.extent) for loop in _grid_loops(grid))
-    cost, unit = leanest_loop(kernel.assembly)
-    waves, points = report.threads // lanes, _most_iterations(grid) / workgroups
-    per_wave = 1e6 if "multiply" in unit else _ELEMENTS_IN_A_LOAD * lanes
-    instructions = cost * points / per_wave + report.instructions * waves
-    stalls = (1 + report.spills) * max(ENOUGH_WAVES / report.occupancy, 1)
-    simds = min(workgroups * waves, _COMPUTE_UNITS * _SIMDS, workgroups * _SIMDS)
-    return float(instructions * workgroups * stalls / simds)
+    waves = workgroups * report.threads // chip.wave
+    times = timing(chip)
+    issue = times.issue if times else 1
+    work = _loop_cycles(kernel, _most_iterations(grid), issue) + report.instructions * waves * issue
+    simds = min(waves, SIMDS * min(workgroups, _COMPUTE_UNITS))
+    return float(work * (1 + report.spills) / simds)
+
+
+def _loop_cycles(kernel: Any, points: int, issue: int) -> float:
+    """On one SIMD, for so many multiply-adds or loaded elements."""
+    report, chip = kernel.report, lookup(kernel.arch)
+    times = timing(chip)
+    products = points / times.multiply_adds if times and report.matrix_instructions else 0
+    if products and report.cycles and report.cycles.matrix_busy:
+        return float(products / report.cycles.matrix_busy)
+    cost, _ = leanest_loop(kernel.assembly)
+    unit = 1e6 if report.matrix_instructions else _ELEMENTS_IN_A_LOAD * chip.wave
+    return float(products + issue * cost * points / unit * max(ENOUGH_WAVES / report.occupancy, 1))
 
 
 def _grid_loops(stmt: Any) -> Iterator[Any]:
