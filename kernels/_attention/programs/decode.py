@@ -65,8 +65,26 @@ def _attention(args: Operands, tiles: DecodeTiles, matrix: bool) -> Any:
 
     narrows_queries = config.query_dtype == "bfloat16"
 
+    # Without K and V there, the join would be what limits the workgroups that LDS has room for.
+    pairs_up = SPLITS % 2 == 0 and matrix and not tiles.shared_keys
+    JOINED = SPLITS // 2 if pairs_up else SPLITS
+
     def over_splits(combine: Any, term: Callable[[int], Expr]) -> Expr:
         return functools.reduce(combine, map(term, range(SPLITS)))
+
+    def place(wave: Expr) -> tuple[Expr, Expr, Expr]:
+        """Its key split, its first row and its first column."""
+        band, part = wave // SPLITS % tiles.bands, wave // (SPLITS * tiles.bands)
+        return wave % SPLITS, band * ROWS, part * COLUMNS
+
+    def rescale(split_max: Any, split: Expr, h: Expr, r: Expr) -> Expr:
+        largest = over_splits(T.max, lambda s: split_max[s, h, r])
+        return args.rescale(split_max[split, h, r], largest)
+
+    def joined(split_max: Any, split_acc: Any, h: Expr, r: Expr, d: Expr) -> Expr:
+        if pairs_up:
+            return functools.reduce(add, (split_acc[s, h, r, d] for s in range(JOINED)))
+        return over_splits(add, lambda s: split_acc[s, h, r, d] * rescale(split_max, s, h, r))
 
     def factor(element: Expr) -> Expr:
         return T.float32(T.cast(element, dtype))
@@ -87,7 +105,7 @@ def _attention(args: Operands, tiles: DecodeTiles, matrix: bool) -> Any:
             Qt[h, i, d] = T.cast(wide[h, i, d] * (1 / row_scale[h, i]), dtype)
 
     @T.inline
-    def walk_keys(segment, wave, split_max, split_sum, split_acc):
+    def walk_keys(segment, wave, split_max, split_sum, split_acc, kept):
         Qt = T.alloc_buffer((HEADS, Q_ROWS, SIZE), dtype, scope=q_scope)
         Kt = T.alloc_buffer((HEADS, KV_ROWS, SIZE), stored, scope=kv_scope)
         Vt = T.alloc_buffer((HEADS, KV_ROWS, VALUES), stored, scope=kv_scope)
@@ -97,9 +115,7 @@ def _attention(args: Operands, tiles: DecodeTiles, matrix: bool) -> Any:
         row_max = T.alloc_buffer((HEADS, ROWS), "float32", scope="local")
         row_sum = T.alloc_buffer((HEADS, ROWS), "float32", scope="local")
         row_scale = T.alloc_buffer((HEADS, ROWS), "float32", scope="local")
-        split = wave % SPLITS
-        wave_row = wave // SPLITS % tiles.bands * ROWS
-        first_column = wave // (SPLITS * tiles.bands) * COLUMNS
+        split, wave_row, first_column = place(wave)
         # A shared tile holds every wave's part, and a register tile only this wave's.
         q_row = T.meta_var(wave_row if tiles.shared_queries else 0)
         kv_row = T.meta_var(split * KEYS if tiles.shared_keys else 0)
@@ -141,21 +157,32 @@ def _attention(args: Operands, tiles: DecodeTiles, matrix: bool) -> Any:
                 split_max[split, h, wave_row + i] = row_max[h, i]
                 split_sum[split, h, wave_row + i] = row_sum[h, i]
         for h, i, d in T.grid(HEADS, ROWS, COLUMNS):
-            split_acc[split, h, wave_row + i, first_column + d] = acc[h, i, d]
+            if pairs_up:
+                kept[wave, h, i, d] = acc[h, i, d]
+            if split < JOINED:
+                split_acc[split, h, wave_row + i, first_column + d] = acc[h, i, d]
+
+    @T.inline
+    def add_to_partner(wave, split_max, split_acc, kept):
+        split, wave_row, first_column = place(wave)
+        if split >= JOINED:
+            for h, i, d in T.grid(HEADS, ROWS, COLUMNS):
+                r, partner = T.meta_var((wave_row + i, split % JOINED))
+                at = T.meta_var((partner, h, r, first_column + d))
+                own = T.meta_var(kept[wave, h, i, d] * rescale(split_max, split, h, r))
+                split_acc[at] = split_acc[at] * rescale(split_max, partner, h, r) + own
 
     @T.inline
     def join_splits(segment, h, r, split_max, split_sum, split_acc):
         result = T.alloc_buffer((RESULT,), "float32", scope="local")
         partials = T.meta_var(segment.work.partials)
         row_max = over_splits(T.max, lambda s: split_max[s, h, r])
-        rescale = T.meta_var(lambda s: args.rescale(split_max[s, h, r], row_max))
-        row_sum = over_splits(add, lambda s: split_sum[s, h, r] * rescale(s))
-        acc = T.meta_var(lambda d: over_splits(add, lambda s: split_acc[s, h, r, d] * rescale(s)))
+        row_sum = over_splits(add, lambda s: split_sum[s, h, r] * rescale(split_max, s, h, r))
         head = T.meta_var(segment.head(h, r))
         normalizer = args.normalizer(row_max, row_sum, head, with_sink=segment.is_first)
         max_logit, exp_sum = args.sum_exp(row_max, row_sum, head, with_sink=segment.is_first)
         for d in range(RESULT):
-            result[d] = acc(d % VALUES) * normalizer
+            result[d] = joined(split_max, split_acc, h, r, d % VALUES) * normalizer
         if segment.is_only:
             for d in range(config.value_size):
                 args.O[segment.index(h, r, d)] = args.output(result[d])
@@ -171,9 +198,13 @@ def _attention(args: Operands, tiles: DecodeTiles, matrix: bool) -> Any:
     def attend(segment):
         split_max = T.alloc_buffer((SPLITS, HEADS, BLOCK), "float32", scope="shared")
         split_sum = T.alloc_buffer((SPLITS, HEADS, BLOCK), "float32", scope="shared")
-        split_acc = T.alloc_buffer((SPLITS, HEADS, BLOCK, VALUES), "float32", scope="shared")
+        split_acc = T.alloc_buffer((JOINED, HEADS, BLOCK, VALUES), "float32", scope="shared")
+        kept = T.alloc_buffer((WAVES, HEADS, ROWS, COLUMNS), "float32", scope=accumulator)
         for wave in T.thread_binding(WAVES, thread="threadIdx.y"):
-            walk_keys(segment, wave, split_max, split_sum, split_acc)
+            walk_keys(segment, wave, split_max, split_sum, split_acc, kept)
+        if pairs_up:
+            for wave in T.thread_binding(WAVES, thread="threadIdx.y"):
+                add_to_partner(wave, split_max, split_acc, kept)
         # The rows that are not padding are dealt out to the waves.
         for wave in T.thread_binding(WAVES, thread="threadIdx.y"):
             rows = T.meta_var(T.min(segment.rows, BLOCK) * HEADS)
