@@ -158,7 +158,7 @@ class Pipelines:
 
     def _by_producers(self, loop: For, works: list[Work], earlier: list[Stmt]) -> list[Stmt]:
         """The loop with its copies left to the producers, or nothing if they can't make them."""
-        if not self.producers or not rings.first_wgmma(list(loop.body)):
+        if not self.producers or not rings.first_wgmma(list(statements(loop.body))):
             return []
         dealer = dataclasses.replace(self.dealer, threads=self.producers.threads)
         dealt = {

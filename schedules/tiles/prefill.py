@@ -26,7 +26,6 @@ class AttentionTiles:
     lazy_maximum: bool = False  # let a row's maximum lag, so that most steps rescale nothing
     fitted: bool = False  # compile to see whether these spill, and if so take leaner ones
     early_launch: bool = False
-    persistent: bool = False  # launch only the workgroups that fit, and deal them the segments
     # Leaner tiles must take the same segments, and so take them in parts.
     row_parts: int = 1  # workgroups that share a segment's rows
     key_parts: int = 1  # steps in a chunk of keys
@@ -158,6 +157,11 @@ _SUMMARIZED = {
 
 def summarized_tiles(arch: str, size: int) -> AttentionTiles | None:
     return _special(_SUMMARIZED, arch, size)
+
+
+def lower_tiles(usual: AttentionTiles, size: int) -> AttentionTiles | None:
+    """Two warpgroups in place of three, which at these sizes are as fast for each row."""
+    return replace(usual, waves=8) if usual.waves == 12 and size > 64 else None
 
 
 def short_tiles(arch: str, size: int) -> AttentionTiles | None:

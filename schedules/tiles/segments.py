@@ -6,6 +6,7 @@ see. Where the cuts fall is decided on the device, by `programs/cutting.py`.
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 TAIL = 8  # floats after a segment's output: two for its softmax sum, and padding for alignment
@@ -16,6 +17,7 @@ MOST_ROUNDS = 4  # in which the chip runs the segments of cut tiles
 _WELL_FILLED = 0.9
 _EVEN_ENOUGH = 8  # rounds of equal tiles, of which the last may be all but empty
 _SMALL_KEYS = 2048  # for each compute unit, below which a merge would cost much of the time
+_TILE_START = 45_000  # rows times keys that take as long as a tall tile does to start and finish
 _INVARIANT_SEGMENTS, _INVARIANT_KEYS = 16, 512  # the most of a sequence, and the fewest in each
 
 
@@ -49,11 +51,11 @@ class Budget(NamedTuple):
     segments: int  # that are launched
     slots: int  # segments whose results the workspace holds
     slot_rows: int
+    is_numbered: int  # if 1, no tile is cut and segments are numbered as `lengths.first_tile` does
     max_cuts: int  # segments of one tile
     max_density: float  # 1 over the fewest chunks in a segment of a cut tile
     resident: float  # or 0, and then each tile is cut as far as those two allow
     overhead: float  # in chunks
-    workgroups: int = 0  # that the chip holds at once, for a persistent kernel
     first_record: int = 0  # in the workspace, which two kernels may share
     first_slot_row: int = 0
 
@@ -84,12 +86,17 @@ def budget(grain: Grain, batch: Extent, rows: range, fixed_cuts: int = 0) -> Bud
             slots = segments = tiles * cuts
     if cuts == 1 or slots < 2:
         cuts, slots, segments = 1, 0, tiles
+    # That numbering leaves gaps, but is searched faster than the lengths are added up.
+    is_numbered = not (slots or batch.is_even) and grain.block < batch.tallest < rows.stop
+    if is_numbered:
+        segments = batch.rows // grain.block + batch.sequences
     return Budget(
         above=rows.start - 1,
         up_to=rows.stop - 1,
         segments=segments,
         slots=slots,
         slot_rows=min(grain.block, batch.tallest),
+        is_numbered=int(is_numbered),
         max_cuts=cuts,
         max_density=1 / min_chunks,
         resident=grain.resident if slots and not fixed_cuts else 0.0,
@@ -108,6 +115,14 @@ def is_too_tall(grain: Grain, batch: Extent) -> bool:
     tiles = batch.rows / grain.block
     is_small = tiles * batch.longest < _SMALL_KEYS * grain.resident and tiles < grain.resident
     return batch.tallest <= grain.block * 3 // 4 or is_small
+
+
+def whole_time(grain: Grain, batch: Extent) -> float:
+    """Of an even batch whose tiles are not cut, in the time of one row and one key."""
+    rounds = batch.sequences * -(-batch.tallest // grain.block) / grain.resident
+    keys = batch.own_keys + grain.block / 2 if batch.own_keys else batch.longest
+    # Causal tiles differ in length and start longest first, so they end together.
+    return (rounds if batch.own_keys else math.ceil(rounds)) * (grain.block * keys + _TILE_START)
 
 
 def invariant_cuts(is_decode: bool) -> int:

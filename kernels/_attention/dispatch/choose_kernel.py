@@ -93,7 +93,7 @@ def _assignments(call: Call, decode: bool | None, batch_invariant: bool) -> list
 
     if most <= limit:
         return [assigned(_decode_kernel(call), _ANY_ROWS, is_decode=True)]
-    prefill = _prefill_kernel(call, short=False if batch_invariant else None)
+    prefill = _prefill_kernel(call, "usual" if batch_invariant else None)
     if limit < group or fewest > limit:
         return [assigned(prefill, _ANY_ROWS, is_decode=False)]
     return [
@@ -116,16 +116,20 @@ def _decode_kernel(call: Call) -> Kernel:
     return launch_decode.kernel(call)
 
 
-def _prefill_kernel(call: Call, short: bool | None) -> Kernel:
+def _prefill_kernel(call: Call, height: launch_prefill.Height | None) -> Kernel:
     if call.config.is_latent:
         return launch_latent.kernel(call, few_rows=False)
-    return launch_prefill.kernel(call, launch_prefill.wants_short(call) if short is None else short)
+    return launch_prefill.kernel(call, height or launch_prefill.best_height(call))
 
 
 def _build_other_kernels(call: Call) -> None:
     """A server's first call builds all that later batches can need, so that none of them stalls."""
     if call.config.page_size and not _is_for_training(call):
-        kernels = _decode_kernel(call), _prefill_kernel(call, False), _prefill_kernel(call, True)
+        kernels = (
+            _decode_kernel(call),
+            _prefill_kernel(call, "usual"),
+            _prefill_kernel(call, "short"),
+        )
         for program in (*(kernel.program for kernel in kernels), launch_segments.merger(call)):
             with contextlib.suppress(mh.CompileError):  # a bundle may hold only what is used
                 _ = program.binary

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import zlib
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, Literal
 
 import memhammer as mh
 from memhammer.kernels._attention.checked_call import Call, Config
@@ -15,9 +15,12 @@ from memhammer.schedules.tiles import segments
 from memhammer.schedules.tiles.prefill import (
     AttentionTiles,
     attention_tiles,
+    lower_tiles,
     short_tiles,
     summarized_tiles,
 )
+
+Height = Literal["usual", "lower", "short"]
 
 
 @mh.define("memhammer.attention.prefill", version=2, stable=True)
@@ -27,23 +30,37 @@ def program(arch: str, config: Config, tiles: AttentionTiles) -> Any:
     return attention(arch, config, tiles)
 
 
-def kernel(call: Call, short: bool = False) -> Kernel:
-    """With `short`, the tiles for few rows if this chip has such."""
-    return _kernel(call.arch, call.config, short, program.generation)
+def kernel(call: Call, height: Height = "usual") -> Kernel:
+    return _kernel(call.arch, call.config, height, program.generation)
 
 
 @functools.lru_cache(maxsize=1024)
-def _kernel(arch: str, config: Config, short: bool, generation: Hashable) -> Kernel:
+def _kernel(arch: str, config: Config, height: Height, generation: Hashable) -> Kernel:
     key, default = problem_key(config), default_tiles(arch, config)
-    if short and (tiles := short_tiles(arch, max(config.size, config.value_size))):
-        key, default = f"{key} -short", tiles
+    if other := _other_tiles(arch, config, height):
+        key, default = f"{key} -{height}", other
     serving = masks.serving(config)
     return Kernel(*program.choose(arch, lambda _: (serving,), key=key, default=default))
 
 
-def wants_short(call: Call) -> bool:
-    grain = Kernel(None, default_tiles(call.arch, call.config)).grain(call)
-    return segments.is_too_tall(grain, extent(call))
+def _other_tiles(arch: str, config: Config, height: Height) -> AttentionTiles | None:
+    """None where the chip has no such tiles, and the usual ones serve."""
+    size = max(config.size, config.value_size)
+    if height == "lower":
+        return lower_tiles(default_tiles(arch, config), size)
+    return short_tiles(arch, size) if height == "short" else None
+
+
+def best_height(call: Call) -> Height:
+    batch, usual = extent(call), Kernel(None, default_tiles(call.arch, call.config)).grain(call)
+    if segments.is_too_tall(usual, batch):
+        return "short"
+    # The host knows a dense batch's lengths, and so how well each height fills the chip.
+    if not call.config.page_size and (tiles := _other_tiles(call.arch, call.config, "lower")):
+        lower = Kernel(None, tiles).grain(call)
+        if segments.whole_time(lower, batch) < segments.whole_time(usual, batch):
+            return "lower"
+    return "usual"
 
 
 @functools.lru_cache(maxsize=1024)

@@ -69,7 +69,6 @@ def launch(call: Call, assignments: Sequence[Assignment], summary: torch.Tensor 
         budget = segments.budget(grain, batch, rows, fixed_cuts)
         budgets.append(
             budget._replace(
-                workgroups=round(grain.resident * kv_heads),
                 first_record=records,
                 first_slot_row=partial_rows,
             )

@@ -20,67 +20,89 @@ from memhammer.kernels._attention.programs.softmax import softmax_step, start_so
 from memhammer.kernels._attention.programs.workspace import Work
 from memhammer.schedules.tiles.latent import ROWS, LatentTiles
 
+# The head lies in two tiles, whose rows are powers of two: the values' columns, and the rest.
+_LATENT, _EXTRA = LARGEST_VALUE, LARGEST_HEAD - LARGEST_VALUE
+
 
 def latent_attention(config: Config, tiles: LatentTiles) -> Any:
     BANDS, SLICES, KEYS, BLOCK = tiles.bands, tiles.slices, tiles.keys, tiles.block
-    WAVES, DEPTH, COLUMNS = BANDS * SLICES, LARGEST_HEAD // SLICES, LARGEST_VALUE // SLICES
+    WAVES, COLUMNS, OWN_EXTRA = BANDS * SLICES, _LATENT // SLICES, _EXTRA // SLICES
     dtype = config.dtype
 
     def place(wave: Any) -> tuple[Any, Any]:
         """Its first row, and its slice. Neighbouring waves share a slice, as wgmma needs."""
         return wave % BANDS * ROWS, wave // BANDS
 
-    def total(parts: Any, i: Any, j: Any) -> Any:
-        return sum((parts[s, i, j] for s in range(1, SLICES)), parts[0, i, j])
+    def others(parts: Any, own: Any, i: Any, j: Any) -> Any:
+        return sum(parts[(own + s) % SLICES, i, j] for s in range(1, SLICES))
+
+    def query_tile(width: int) -> Any:
+        if tiles.shared_queries:
+            return T.alloc_buffer((BLOCK, width), dtype, scope="shared")
+        return T.alloc_buffer((WAVES, ROWS, width // SLICES), dtype, scope="wmma.matrix_a")
+
+    @T.inline
+    def load_queries(segment, Q, first_column):
+        WIDTH = T.meta_var(Q.shape[-1])
+        if tiles.shared_queries:
+            with T.sblock("load_q"):
+                T.sblock_attr({"auto_copy": 1})
+                for i, d in T.grid(BLOCK, WIDTH):
+                    Q[i, d] = segment.query(0, i, first_column + d)
+        else:
+            for wave in T.thread_binding(WAVES, thread="threadIdx.y"):
+                row, own = T.meta_var(place(wave))
+                for i, d in T.grid(ROWS, WIDTH):
+                    Q[wave, i, d] = segment.query(0, row + i, first_column + own * WIDTH + d)
+
+    @T.inline
+    def multiply(products, Q, K, wave, depth):
+        row, own = T.meta_var(place(wave))
+        for i, j, d in T.grid(ROWS, KEYS, depth):
+            q = T.meta_var(Q[row + i, own * depth + d] if tiles.shared_queries else Q[wave, i, d])
+            products[wave, i, j] += T.float32(q) * T.float32(K[j, own * depth + d])
 
     @T.inline
     def attend(segment, part):
         args = T.meta_var(segment.args)
+        Q, Q_extra = T.meta_var((query_tile(_LATENT), query_tile(_EXTRA)))
         # One for the workgroup:
-        Qs = T.alloc_buffer((BLOCK, LARGEST_HEAD), dtype, scope="shared")
-        Ks = T.alloc_buffer((KEYS, LARGEST_HEAD), dtype, scope="shared")
+        Ks = T.alloc_buffer((KEYS, _LATENT), dtype, scope="shared")
+        Ks_extra = T.alloc_buffer((KEYS, _EXTRA), dtype, scope="shared")
         parts = T.alloc_buffer((SLICES, BLOCK, KEYS), "float32", scope="shared")
         # A part for each wave, in its registers:
-        Qf = T.alloc_buffer((WAVES, ROWS, DEPTH), dtype, scope="wmma.matrix_a")
         acc = T.alloc_buffer((WAVES, ROWS, COLUMNS), "float32", scope="wmma.accumulator")
+        products = T.alloc_buffer((WAVES, ROWS, KEYS), "float32", scope="wmma.accumulator")
         row_max = T.alloc_buffer((WAVES, ROWS), "float32", scope="local")
         row_sum = T.alloc_buffer((WAVES, ROWS), "float32", scope="local")
 
         for wave in T.thread_binding(WAVES, thread="threadIdx.y"):
-            row, own = T.meta_var(place(wave))
             start_softmax(args, row_max, row_sum, acc, at=(wave,))
-            if not tiles.shared_queries:
-                for i, d in T.grid(ROWS, DEPTH):
-                    Qf[wave, i, d] = segment.query(0, row + i, own * DEPTH + d)
-        if tiles.shared_queries:
-            with T.sblock("load_q"):
-                T.sblock_attr({"auto_copy": 1})
-                for i, d in T.grid(BLOCK, LARGEST_HEAD):
-                    Qs[i, d] = segment.query(0, i, d)
+        load_queries(segment, Q, 0)
+        load_queries(segment, Q_extra, _LATENT)
 
         for n in T.serial(segment.steps(KEYS), annotations={"num_stages": tiles.stages}):
             first_key = segment.first_key(n, KEYS)
             with T.sblock("load_keys"):
                 T.sblock_attr({"auto_copy": 1})
-                for j, d in T.grid(KEYS, LARGEST_HEAD):
+                for j, d in T.grid(KEYS, _LATENT):
                     Ks[j, d] = segment.key(0, first_key + j, d)
+                for j, d in T.grid(KEYS, _EXTRA):
+                    Ks_extra[j, d] = segment.key(0, first_key + j, _LATENT + d)
             for wave in T.thread_binding(WAVES, thread="threadIdx.y"):
-                products = T.alloc_buffer((ROWS, KEYS), "float32", scope="wmma.accumulator")
                 row, own = T.meta_var(place(wave))
                 for i, j in T.grid(ROWS, KEYS):
-                    products[i, j] = T.float32(0)
-                for i, j, d in T.grid(ROWS, KEYS, DEPTH):
-                    column = T.meta_var(own * DEPTH + d)
-                    q = T.meta_var(Qs[row + i, column] if tiles.shared_queries else Qf[wave, i, d])
-                    products[i, j] += T.float32(q) * T.float32(Ks[j, column])
+                    products[wave, i, j] = T.float32(0)
+                multiply(products, Q, Ks, wave, COLUMNS)
+                multiply(products, Q_extra, Ks_extra, wave, OWN_EXTRA)
                 for i, j in T.grid(ROWS, KEYS):
-                    parts[own, row + i, j] = products[i, j]
+                    parts[own, row + i, j] = products[wave, i, j]
             for wave in T.thread_binding(WAVES, thread="threadIdx.y"):
                 S = T.alloc_buffer((ROWS, KEYS), "float32", scope="wmma.accumulator")
                 P = T.alloc_buffer((ROWS, KEYS), dtype, scope="wmma.matrix_a")
                 row, own = T.meta_var(place(wave))
                 for i, j in T.grid(ROWS, KEYS):
-                    S[i, j] = total(parts, row + i, j)
+                    S[i, j] = products[wave, i, j] + others(parts, own, row + i, j)
                 apply_scores(segment, S, segment.needs_mask(n, KEYS), row, first_key)
                 softmax_step(args, S, P, row_max, row_sum, acc, lazy_max=True, at=(wave,))
                 for i, d, j in T.grid(ROWS, COLUMNS, KEYS):

@@ -17,7 +17,7 @@ from typing import Any
 from tvm.script import tirx as T
 
 from memhammer.kernels._attention.programs.cutting import Load, Totals, choose_density, real
-from memhammer.kernels._attention.programs.lengths import Expr
+from memhammer.kernels._attention.programs.lengths import Expr, find_sequence, first_tile
 from memhammer.kernels._attention.programs.workspace import Work
 
 _SCAN = 64  # sequences that are looked at together
@@ -187,18 +187,29 @@ def locate_segment(work, index, then):
 
     _keep(skipped, _Skipped(0, 0, 0))
     if args.is_ragged:
-        _skip_sequences(work, index, density, skipped)
+        if budget.is_numbered != 0:
+            start = T.meta_var(
+                lambda s: first_tile(s, args.first_token(s) * args.config.group, work.block)
+            )
+            find_sequence(
+                args.sequences, index, start, lambda s: _keep(skipped, _Skipped(s, start(s), 0))
+            )
+        else:
+            _skip_sequences(work, index, density, skipped)
     first = T.max(skipped.sequences[0], 0)
     queries, past, length = args.queries(first), args.past(first), args.length(first)
     load = T.meta_var(_load(work, queries, past, length))
     tiles, cuts, longest = load.tiles, load.cuts(density[0], budget), load.longest
-    rest = T.max(index - skipped.segments[0], 0)
-    number, part = rest // T.max(cuts, 1), rest % T.max(cuts, 1)
+    number = index - skipped.segments[0]
+    part = 0
+    if cuts > 1:
+        part = T.max(number, 0) % T.max(cuts, 1)
+        number = T.max(number, 0) // T.max(cuts, 1)
     # Dense sequences are alike, so the search stops at the first, and a division goes on.
-    further = 0 if args.is_ragged else number // T.max(tiles, 1)
+    further = 0 if args.is_ragged else T.max(number, 0) // T.max(tiles, 1)
     place = T.meta_var(_variables(Place, "int32"))
     _keep(place, Place(seq=0, tile=-1, part=0, cuts=1, longest=0, first_slot=0))
-    if further < args.sequences and number < (further + 1) * tiles:
+    if further < args.sequences and 0 <= number and number < (further + 1) * tiles:
         # Late tokens see the most keys, so their tiles start first.
         tile, first_slot = (further + 1) * tiles - 1 - number, skipped.slots[0] + number * cuts
         _keep(place, Place(first + further, tile, part, cuts, longest, first_slot))

@@ -94,7 +94,6 @@ def attention(arch: str, config: Config, tiles: AttentionTiles) -> Any:
             parts=PARTS * tiles.row_parts,
             attend=run,
             order=order,
-            persistent=tiles.persistent,
         )
 
     return unified_attention

@@ -242,30 +242,16 @@ def _run_segment(work, index, reports, head_set, kv_heads, attend, place):
 
 
 @T.inline
-def for_each_segment(
-    work, kv_heads, parts, attend, order=lambda x, y, *_: (x, y), persistent=False
-):
+def for_each_segment(work, kv_heads, parts, attend, order=lambda x, y, *_: (x, y)):
     # The grid. Calls `attend(segment, part)` in `parts` workgroups for each set of `kv_heads`.
     count, width = T.meta_var((work.budget.segments, work.args.kv_heads // kv_heads * parts))
-
-    @T.inline
-    def run(index, column):
-        reports = column == 0 and work.budget.slots > 0
-        own = T.meta_var(lambda segment: attend(segment, column % parts))
-        known = T.meta_var((work, index, reports, column // parts, kv_heads, own))
-        locate_segment(work, index, functools.partial(_run_segment, *known))
-
-    if persistent:  # one segment's first loads then run under the end of the one before
-        for bx in T.thread_binding(work.budget.workgroups, thread="blockIdx.x"):
-            for n in range(T.ceildiv(count * width - bx, T.max(work.budget.workgroups, 1))):
-                number = T.max(n * work.budget.workgroups + bx, 0)
-                run(number // T.max(width, 1), number % T.max(width, 1))
-    else:
-        for bx in T.thread_binding(width, thread="blockIdx.x"):
-            for by in T.thread_binding(T.min(count, GRID_ROWS), thread="blockIdx.y"):
-                for bz in T.thread_binding(T.ceildiv(count, GRID_ROWS), thread="blockIdx.z"):
-                    if by + bz * GRID_ROWS >= count:
-                        continue
-                    place = T.meta_var(order(bx, by + bz * GRID_ROWS, width, count))
-                    column, index = place[0], place[1]
-                    run(index, column)
+    for bx in T.thread_binding(width, thread="blockIdx.x"):
+        for by in T.thread_binding(T.min(count, GRID_ROWS), thread="blockIdx.y"):
+            for bz in T.thread_binding(T.ceildiv(count, GRID_ROWS), thread="blockIdx.z"):
+                if by + bz * GRID_ROWS >= count:
+                    continue
+                column, index = order(bx, by + bz * GRID_ROWS, width, count)
+                reports = column == 0 and work.budget.slots > 0
+                own = T.meta_var(lambda segment: attend(segment, column % parts))
+                known = T.meta_var((work, index, reports, column // parts, kv_heads, own))
+                locate_segment(work, index, functools.partial(_run_segment, *known))
