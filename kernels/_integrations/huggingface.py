@@ -117,6 +117,9 @@ def attend_for_transformers(
     # A mask holds causality too, and a lone query comes after all its keys.
     causal = bool(is_causal and attention_mask is None and query.shape[2] > 1)
     mask = None if attention_mask is None else attention_mask[..., : key.shape[2]]
+    if mask is not None and mask.is_floating_point() and query.shape[2] > 1:
+        # Eager's masks hide a key by the lowest float, and only -inf lets its tile be skipped.
+        mask = mask.masked_fill(mask == torch.finfo(mask.dtype).min, -torch.inf)
     if position_bias is not None:
         mask = _with_bias(mask, position_bias)
     dtype = _working_type(query, value, getattr(module, "training", False))

@@ -47,7 +47,7 @@ class LatentTiles:
 # For few rows, and for many.
 _RDNA = tuple(LatentTiles(bands, 4, 16, 2, shared_queries=True) for bands in (1, 2))
 _CDNA = (LatentTiles(1, 4, 16, 2, resident=2), LatentTiles(4, 2, 32, 2))
-_MMA_SYNC = (LatentTiles(1, 4, 32, 2, resident=2), LatentTiles(2, 4, 32, 3))
+_MMA_SYNC = (LatentTiles(1, 4, 32, 2, shared_queries=True, resident=2), LatentTiles(2, 4, 32, 3))
 _TABLES = {
     "gcn5": _RDNA,
     "cdna2": _CDNA,
