@@ -76,14 +76,14 @@ def key_gradients(config: Config, tiles: GradientTiles) -> Any:
             for j, i in T.grid(KEYS, ROWS):
                 log_sum = T.meta_var(known[LOG_SUM, i] if args.renormalizes else 0)
                 S[j, i] = args.weight_again(S[j, i], known[OFFSET, i], log_sum)
-            if for_v:
-                for j, i in T.grid(KEYS, ROWS):
-                    P[j, i] = T.cast(s.dropped(S[j, i], first_row + i, wave_key + j), dtype)
-                accumulate(dV, P, dO)
-            if for_k:
-                for j, i in T.grid(KEYS, ROWS):
+                if for_k:
                     kept = T.meta_var(s.dropped(dP[j, i], first_row + i, wave_key + j))
                     dS[j, i] = args.score_gradient(S[j, i], kept, known[DELTA, i], slope[j, i])
+                if for_v:
+                    P[j, i] = T.cast(s.dropped(S[j, i], first_row + i, wave_key + j), dtype)
+            if for_v:
+                accumulate(dV, P, dO)
+            if for_k:
                 accumulate(dK, dS, Q, keep_subnormals=True)
 
         index = T.meta_var(lambda j, d: s.key_index(first_key + j, d))
