@@ -10,7 +10,7 @@ from __future__ import annotations
 from memhammer.arch import Arch
 from memhammer.backend.arithmetic import Value, i32
 from memhammer.backend.llvm import Generator
-from memhammer.ir.stmt import Body, Function
+from memhammer.ir.stmt import Function
 
 _AT_ONCE, _AT_ONCE_BY_LANES = 2, 32  # instructions whose loads are in flight together, if frugal
 
@@ -33,11 +33,9 @@ class AmdProducts(Generator):
             self.call("void", "llvm.amdgcn.sched.barrier", i32(0))
         return new
 
-    def start(self, label: str) -> None:
-        self._sums.clear()
-        super().start(label)
-
-    def _branch(self, condition: Value, then: Body, otherwise: Body) -> None:
-        for value in self._sums.values():
-            self.do(f'call void asm sideeffect "", "v"({value})')
-        super()._branch(condition, then, otherwise)
+    def do(self, text: str) -> None:
+        if text.startswith(("br ", "ret ")):
+            for value in self._sums.values():
+                super().do(f'call void asm sideeffect "", "v"({value})')
+            self._sums.clear()
+        super().do(text)

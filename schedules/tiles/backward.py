@@ -81,8 +81,8 @@ _TABLES = {
     "ampere": _MMA_SYNC,
     "hopper": _MMA_SYNC,
     "hopper_wgmma": {
-        64: (_cuda(16, 16, 64, 4), _cuda(4, 16, 64, 2, shared_operands=False)),
-        128: (_cuda(12, 16, 64, 3), _cuda(8, 16, 64, 4)),
+        64: (_cuda(12, 16, 64, 4), _cuda(8, 16, 64, 4)),
+        128: (_cuda(8, 16, 64, 4), _cuda(8, 16, 32, 4)),
         256: (_cuda(8, 16, 32, 3), _cuda(8, 16, 32, 2, apart=True)),
     },
 }
