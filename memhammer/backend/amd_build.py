@@ -38,16 +38,16 @@ def llvm_text(function: Function, arch: Arch) -> str:
 
 
 def compile_kernel(function: Function, arch: Arch) -> Compiled:
-    times = timing(arch)
+    times, fitted = timing(arch), _Fitter()
     if not times or not amd_loops.has_work(function, arch):
-        return _fitted(lambda: AmdGenerator(function, arch))
+        return fitted(lambda: AmdGenerator(function, arch))
     frame, half = Frame.of(function), capacity(arch).registers // _WAVES
     shares = times.overlaps and occupancy(arch, frame.threads, half, frame.lds_bytes)[0] >= _WAVES
     styles = amd_loops.styles(times)
 
     def scheduled(style: amd_loops.Style, waves: int) -> Compiled:
         changed = amd_loops.schedule_loops(function, arch, style)
-        return _fitted(lambda: AmdGenerator(changed, arch, waves, interleaves=times.overlaps))
+        return fitted(lambda: AmdGenerator(changed, arch, waves, interleaves=times.overlaps))
 
     for style in styles:
         if not (compiled := scheduled(style, _WAVES if shares else 1)).spills:
@@ -55,21 +55,26 @@ def compile_kernel(function: Function, arch: Arch) -> Compiled:
         if shares and compiled.number("private_segment_fixed_size") > _HOPELESS:
             alone = scheduled(style, 1)
             return _compiled(AmdGenerator(function, arch)) if alone.spills else alone
-    plain = _fitted(lambda: AmdGenerator(function, arch))
+    plain = fitted(lambda: AmdGenerator(function, arch))
     if shares and plain.number("vgpr_count") > half:  # it has a SIMD to itself in any case
         if not (compiled := scheduled(styles[0], 1)).spills:
             return compiled
     return plain
 
 
-def _fitted(make: Callable[[], AmdGenerator]) -> Compiled:
-    """If it spills, its products' operands get shorter lives."""
-    compiled = _compiled(first := make())
-    if not (compiled.spills and first.chained_products):
-        return compiled
-    generator = make()
-    generator.is_frugal = True
-    return min(compiled, _compiled(generator), key=lambda c: c.number("private_segment_fixed_size"))
+class _Fitter:
+    """After a first spill, products' operands and lanes' addresses get shorter lives."""
+
+    is_frugal = False
+
+    def __call__(self, make: Callable[[], AmdGenerator]) -> Compiled:
+        generator = make()
+        generator.is_frugal = self.is_frugal
+        compiled = _compiled(generator)
+        if self.is_frugal or not (compiled.spills and generator.chained_products):
+            return compiled
+        self.is_frugal = True
+        return min(compiled, self(make), key=lambda c: c.number("private_segment_fixed_size"))
 
 
 def _compiled(generator: AmdGenerator) -> Compiled:

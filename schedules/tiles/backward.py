@@ -24,6 +24,7 @@ class GradientTiles:
     shared_operands: bool = False  # what a workgroup holds stays in shared memory
     shared_output: bool = False  # pass the gradients through shared memory, for wider stores
     apart: bool = False  # the gradients of k and of v have a workgroup each
+    column_parts: int = 1  # workgroups that share a gradient's columns, and each repeat the scores
 
     @property
     def block(self) -> int:
@@ -36,6 +37,10 @@ class GradientTiles:
     @property
     def held_rows(self) -> int:
         return self.block if self.shared_operands else self.rows
+
+    def padded(self, size: int) -> int:
+        """A head size, rounded up to whole matrix instructions in each part."""
+        return -(-size // (16 * self.column_parts)) * 16 * self.column_parts
 
     def first_held_row(self, wave: Any) -> Any:
         """Where a wave's own rows start in a tile that it holds."""
@@ -88,25 +93,30 @@ _TABLES = {
 }
 
 
-def query_tiles(arch: str, size: int, listed: bool) -> list[GradientTiles]:
-    """From the fastest to the leanest, for the larger of the head sizes."""
-    return list(_and_leaner(_row(arch, size)[0], listed, can_part=False))
+def gradient_tiles(
+    arch: str, size: int, of_keys: bool, heavy: bool, listed: bool
+) -> list[GradientTiles]:
+    """From the fastest to the leanest, for the larger of the head sizes.
 
-
-def key_tiles(arch: str, size: int, listed: bool) -> list[GradientTiles]:
-    return list(_and_leaner(_row(arch, size)[1], listed, can_part=True))
-
-
-def _row(arch: str, size: int) -> tuple[GradientTiles, GradientTiles]:
-    table = lookup(arch).pick(_TABLES)
-    return table[min(limit for limit in table if limit >= size)]
-
-
-def _and_leaner(tiles: GradientTiles, listed: bool, can_part: bool) -> Iterator[GradientTiles]:
-    """Each needs fewer registers than the one before, for options that take some."""
+    `heavy` options load or compute much for each score. With `listed`, a mask's lists apply.
+    """
+    chip = lookup(arch)
+    table = chip.pick(_TABLES)
+    tiles = table[min(limit for limit in table if limit >= size)][of_keys]
     if listed:
         waves, step = min(tiles.waves, LISTED_BLOCK // tiles.rows), min(tiles.step, LISTED_CHUNK)
         tiles = replace(tiles, waves=waves, step=step)
+    if heavy and chip.platform == "rocm" and chip.wave == 32:
+        # Sums that take half of the registers leave too few for such options.
+        if size > 192:
+            tiles = replace(tiles, column_parts=2)
+        elif size > 96 and of_keys:
+            tiles = replace(tiles, apart=True)
+    return list(_and_leaner(tiles, of_keys))
+
+
+def _and_leaner(tiles: GradientTiles, of_keys: bool) -> Iterator[GradientTiles]:
+    """Each needs fewer registers than the one before."""
     yield tiles
     if tiles.waves > 8:
         yield (tiles := replace(tiles, waves=8))
@@ -114,9 +124,8 @@ def _and_leaner(tiles: GradientTiles, listed: bool, can_part: bool) -> Iterator[
         yield (tiles := replace(tiles, step=tiles.step // 2))
     if tiles.rows > 16:
         yield (tiles := replace(tiles, rows=16))
-    if can_part and not tiles.apart:
+    if of_keys and not tiles.apart:
         yield (tiles := replace(tiles, apart=True))
-    if tiles.stages > 1:
-        yield (tiles := replace(tiles, stages=1))
-    if not tiles.shared_operands:
-        yield replace(tiles, waves=2, shared_operands=True)
+    if tiles.column_parts == 1:
+        yield (tiles := replace(tiles, column_parts=2))
+    yield replace(tiles, waves=2, step=16, stages=1, shared_operands=True, column_parts=4)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +17,12 @@ from memhammer.schedules.tiles.backward import LISTED_BLOCK, LISTED_CHUNK, Gradi
 STATISTICS = 4  # for each row. The last is its part of the sink's gradient.
 
 
+def _tiles(arch: str, config: Config, of_keys: bool) -> list[GradientTiles]:
+    heavy = not config.plain or any(table.name != "sinks" for table in config.tables)
+    size = max(config.size, config.value_size)
+    return backward.gradient_tiles(arch, size, of_keys, heavy, config.summarized)
+
+
 @mh.define("memhammer.attention.statistics", stable=True)
 def statistics_program(arch: str, config: Config) -> Any:
     from memhammer.kernels._attention.programs.backward.statistics import statistics
@@ -25,9 +32,7 @@ def statistics_program(arch: str, config: Config) -> Any:
 
 @mh.define(
     "memhammer.attention.query_gradient",
-    tiles=lambda arch, config: backward.query_tiles(
-        arch, max(config.size, config.value_size), config.summarized
-    ),
+    tiles=partial(_tiles, of_keys=False),
     stable=True,
 )
 def query_program(arch: str, config: Config, tiles: GradientTiles) -> Any:
@@ -38,9 +43,7 @@ def query_program(arch: str, config: Config, tiles: GradientTiles) -> Any:
 
 @mh.define(
     "memhammer.attention.key_gradients",
-    tiles=lambda arch, config: backward.key_tiles(
-        arch, max(config.size, config.value_size), config.summarized
-    ),
+    tiles=partial(_tiles, of_keys=True),
     stable=True,
 )
 def key_program(arch: str, config: Config, tiles: GradientTiles) -> Any:

@@ -22,19 +22,19 @@ from memhammer.kernels._attention.programs.backward.tiles import (
 )
 from memhammer.kernels._attention.programs.backward.walks import check_tiles, walk
 from memhammer.schedules.tiles.backward import GradientTiles
-from memhammer.schedules.tiles.prefill import padded
 
 
 def key_gradients(config: Config, tiles: GradientTiles) -> Any:
     KEYS, ROWS, BLOCK = tiles.rows, tiles.step, tiles.block
-    SIZE, VALUE_SIZE, dtype = padded(config.size), padded(config.value_size), config.dtype
+    SIZE, VALUE_SIZE = tiles.padded(config.size), tiles.padded(config.value_size)
+    PARTS, dtype = tiles.column_parts, config.dtype
     check_tiles(config, tiles)
 
     def scored(s, first_row, first_key, product, j, i, masked):
         return s.score(product, first_row + i, first_key + j, s.length, masked)
 
     @T.inline
-    def one_wave(s, first_key, row_begin, row_end, wave, wanted):
+    def one_wave(s, first_key, row_begin, row_end, part, wave, wanted):
         args, wave_key = T.meta_var((s.args, first_key + wave * KEYS))
         K = T.alloc_buffer((tiles.held_rows, SIZE), dtype, scope=tiles.held_scope)
         V = T.alloc_buffer((tiles.held_rows, VALUE_SIZE), dtype, scope=tiles.held_scope)
@@ -46,8 +46,8 @@ def key_gradients(config: Config, tiles: GradientTiles) -> Any:
         slope = T.alloc_buffer((KEYS, ROWS), "float32", scope="wmma.accumulator")
         P = T.alloc_buffer((KEYS, ROWS), dtype, scope="wmma.matrix_a")
         dS = T.alloc_buffer((KEYS, ROWS), dtype, scope="wmma.matrix_a")
-        dK = T.alloc_buffer((KEYS, SIZE), "float32", scope="wmma.accumulator")
-        dV = T.alloc_buffer((KEYS, VALUE_SIZE), "float32", scope="wmma.accumulator")
+        dK = T.alloc_buffer((KEYS, SIZE // PARTS), "float32", scope="wmma.accumulator")
+        dV = T.alloc_buffer((KEYS, VALUE_SIZE // PARTS), "float32", scope="wmma.accumulator")
         own, for_k, for_v = T.meta_var((tiles.first_held_row(wave), "k" in wanted, "v" in wanted))
 
         load(K, s.by_key(args.K, 0, s.length), wave_key - own)
@@ -82,19 +82,19 @@ def key_gradients(config: Config, tiles: GradientTiles) -> Any:
                 if for_v:
                     P[j, i] = T.cast(s.dropped(S[j, i], first_row + i, wave_key + j), dtype)
             if for_v:
-                accumulate(dV, P, dO)
+                accumulate(dV, P, dO, part)
             if for_k:
-                accumulate(dK, dS, Q, keep_subnormals=True)
+                accumulate(dK, dS, Q, part, keep_subnormals=True)
 
         index = T.meta_var(lambda j, d: s.key_index(first_key + j, d))
         if for_v:
-            for j, d in T.grid(KEYS, VALUE_SIZE):
+            for j, d in T.grid(*dV.shape):
                 dV[j, d] *= args.value_gain
-            store(args.dV, index, s.length - first_key, dV, wave, tiles)
+            store(args.dV, index, s.length - first_key, dV, part, wave, tiles)
         if for_k:
-            for j, d in T.grid(KEYS, SIZE):
+            for j, d in T.grid(*dK.shape):
                 dK[j, d] *= args.scale
-            store(args.dK, index, s.length - first_key, dK, wave, tiles)
+            store(args.dK, index, s.length - first_key, dK, part, wave, tiles)
 
     @T.inline
     def workgroup(s, first_key, part):
@@ -103,10 +103,12 @@ def key_gradients(config: Config, tiles: GradientTiles) -> Any:
         row_end = s.args.token_end(last_key, s.past, s.queries) * config.group
         for wave in T.thread_binding(tiles.waves, thread="threadIdx.y"):
             if not tiles.apart:
-                one_wave(s, first_key, row_begin, row_end, wave, "kv")
-            elif part == 0:
-                one_wave(s, first_key, row_begin, row_end, wave, "k")
+                one_wave(s, first_key, row_begin, row_end, part % PARTS, wave, "kv")
+            elif part < PARTS:
+                one_wave(s, first_key, row_begin, row_end, part % PARTS, wave, "k")
             else:
-                one_wave(s, first_key, row_begin, row_end, wave, "v")
+                one_wave(s, first_key, row_begin, row_end, part % PARTS, wave, "v")
 
-    return over_tiles("attention_key_gradients", config, "keys", BLOCK, workgroup, 1 + tiles.apart)
+    return over_tiles(
+        "attention_key_gradients", config, "keys", BLOCK, workgroup, PARTS * (1 + tiles.apart)
+    )

@@ -18,19 +18,19 @@ from memhammer.kernels._attention.programs.backward.tiles import (
 )
 from memhammer.kernels._attention.programs.backward.walks import check_tiles, walk
 from memhammer.schedules.tiles.backward import GradientTiles
-from memhammer.schedules.tiles.prefill import padded
 
 
 def query_gradient(config: Config, tiles: GradientTiles) -> Any:
     ROWS, KEYS, BLOCK = tiles.rows, tiles.step, tiles.block
-    SIZE, VALUE_SIZE, dtype = padded(config.size), padded(config.value_size), config.dtype
+    SIZE, VALUE_SIZE = tiles.padded(config.size), tiles.padded(config.value_size)
+    PARTS, dtype = tiles.column_parts, config.dtype
     check_tiles(config, tiles)
 
     def scored(s, first_row, first_key, key_end, product, i, j, masked):
         return s.score(product, first_row + i, first_key + j, key_end, masked)
 
     @T.inline
-    def one_wave(s, first_row, key_begin, key_end, wave):
+    def one_wave(s, first_row, key_begin, key_end, part, wave):
         args, wave_row = T.meta_var((s.args, first_row + wave * ROWS))
         Q = T.alloc_buffer((tiles.held_rows, SIZE), dtype, scope=tiles.held_scope)
         dO = T.alloc_buffer((tiles.held_rows, VALUE_SIZE), dtype, scope=tiles.held_scope)
@@ -40,7 +40,7 @@ def query_gradient(config: Config, tiles: GradientTiles) -> Any:
         dP = T.alloc_buffer((ROWS, KEYS), "float32", scope="wmma.accumulator")
         slope = T.alloc_buffer((ROWS, KEYS), "float32", scope="wmma.accumulator")
         dS = T.alloc_buffer((ROWS, KEYS), dtype, scope="wmma.matrix_a")
-        dQ = T.alloc_buffer((ROWS, SIZE), "float32", scope="wmma.accumulator")
+        dQ = T.alloc_buffer((ROWS, SIZE // PARTS), "float32", scope="wmma.accumulator")
         offset = T.alloc_buffer((ROWS,), "float32", scope="local")
         delta = T.alloc_buffer((ROWS,), "float32", scope="local")
         row_sum = T.alloc_buffer((ROWS,), "float32", scope="local")
@@ -72,23 +72,31 @@ def query_gradient(config: Config, tiles: GradientTiles) -> Any:
                     row_sum[i] += S[i, j]
                 kept = T.meta_var(s.dropped(dP[i, j], wave_row + i, first_key + j))
                 dS[i, j] = args.score_gradient(S[i, j], kept, delta[i], slope[i, j])
-            accumulate(dQ, dS, K, keep_subnormals=True)
+            accumulate(dQ, dS, K, part, keep_subnormals=True)
 
         if args.renormalizes:
             for i in range(ROWS):
                 row_sum[i] = T.Select(row_sum[i] > 0, args.without_gain(row_sum[i]), T.float32(1))
-                if wave_row + i < s.rows:
+                if wave_row + i < s.rows and part == 0:
                     args.Statistics[(LOG_SUM, *s.index(wave_row + i))] = T.log2(row_sum[i])
-        for i, d in T.grid(ROWS, SIZE):
+        for i, d in T.grid(*dQ.shape):
             dQ[i, d] *= args.scale / row_sum[i] if args.renormalizes else args.scale
-        store(args.dQ, lambda r, d: s.index(first_row + r, d), s.rows - first_row, dQ, wave, tiles)
+        store(
+            args.dQ,
+            lambda r, d: s.index(first_row + r, d),
+            s.rows - first_row,
+            dQ,
+            part,
+            wave,
+            tiles,
+        )
 
     @T.inline
-    def workgroup(s, first_row, _):
+    def workgroup(s, first_row, part):
         last_token = T.min(s.token(first_row + BLOCK - 1), s.queries - 1)
         key_begin = s.args.key_begin(s.past + s.token(first_row))
         key_end = s.args.key_end(s.past + last_token, s.length)
         for wave in T.thread_binding(tiles.waves, thread="threadIdx.y"):
-            one_wave(s, first_row, key_begin, key_end, wave)
+            one_wave(s, first_row, key_begin, key_end, part, wave)
 
-    return over_tiles("attention_query_gradient", config, "rows", BLOCK, workgroup)
+    return over_tiles("attention_query_gradient", config, "rows", BLOCK, workgroup, PARTS)

@@ -37,16 +37,16 @@ def score(S, function, needs_mask):
 
 
 @T.inline
-def accumulate(result, A, B, keep_subnormals=False):
-    # result += A @ B
+def accumulate(result, A, B, part, keep_subnormals=False):
+    # result += A @ B, for one part of B's columns.
     with T.sblock("accumulate"):
         T.sblock_attr({"keep_subnormals": keep_subnormals})
         for i, d, j in T.grid(*result.shape, B.shape[0]):
-            result[i, d] += T.float32(A[i, j]) * T.float32(B[j, d])
+            result[i, d] += T.float32(A[i, j]) * T.float32(B[j, part * result.shape[1] + d])
 
 
 @T.inline
-def store(target, index, count, tile, wave, tiles):
+def store(target, index, count, tile, part, wave, tiles):
     # target[index(r, d)] = the waves' tiles one below the other, for the first `count` rows.
     ROWS, COLUMNS = T.meta_var(tuple(tile.shape))
     dtype = T.meta_var(target.ty.dtype)
@@ -57,7 +57,7 @@ def store(target, index, count, tile, wave, tiles):
     with T.sblock("store"):
         T.sblock_attr({"auto_copy": 1})
         for i, d in T.grid(ROWS, COLUMNS):
-            r = T.meta_var(wave * ROWS + i)
-            if r < count and d < target.ty.shape[-1]:
+            r, column = T.meta_var((wave * ROWS + i, part * COLUMNS + d))
+            if r < count and column < target.ty.shape[-1]:
                 result = T.meta_var(staged[r, d] if tiles.shared_output else tile[i, d])
-                target[index(r, d)] = T.cast(result, dtype)
+                target[index(r, column)] = T.cast(result, dtype)
