@@ -86,7 +86,7 @@ class SourceReader(VectorReader):
 
     def _alias(self, alias: Any, data: Any) -> None:
         """`T.decl_buffer(..., data=A.data)` gives A's elements another shape."""
-        whole = data.args[0] if op_name(data) == "buffer_data" else None
+        whole: Any = data.args[0] if op_name(data) == "buffer_data" else None
         if whole not in self.views or whole.ty.dtype != alias.ty.dtype or whole.ty.strides:
             cause = f"'{alias.name}' is not declared on a contiguous buffer of its own type"
             raise self.site.error(cause, "index the buffer itself, and use T.reinterpret")
