@@ -87,6 +87,46 @@ def _quantized(workload: _Quantized, inputs: Inputs) -> Trial:
     )
 
 
+class _Prefixed(_Fixed):
+    """Causal attention over one page, but for a range of tokens that see each other."""
+
+
+@make_trial.register
+def _prefixed(workload: _Prefixed, inputs: Inputs) -> Trial:
+    q, k, v = workload.operands(inputs)
+    first, last, keys = _KEYS - 30, _KEYS - 9, torch.arange(_KEYS, device=inputs.device)
+    inside = (first <= keys) & (keys <= last)
+    seen = (keys <= keys[-_QUERIES:, None]) | (inside & inside[-_QUERIES:, None])
+    expected = functional.scaled_dot_product_attention(q.float(), k.float(), v.float(), seen)
+    starts, lengths, table, ranges = (
+        torch.tensor(x, dtype=torch.int32, device=inputs.device)
+        for x in ([0, _QUERIES], [_KEYS], [[0]], [[[first, last]]])
+    )
+    q, k, v = q[0].transpose(0, 1), k.transpose(1, 2), v.transpose(1, 2)
+
+    def ours(_: int) -> torch.Tensor:
+        out, batch = torch.empty_like(q), (starts, _QUERIES, lengths, _KEYS)
+        options = _SIZE**-0.5, True, (-1, -1), table, 0.0, None, None, None
+        kernels.unified_attention(q, k, v, out, *batch, *options, mm_prefix_range=ranges)
+        return out
+
+    return Trial({OURS: ours}, matching(lambda: expected[0].transpose(0, 1)))
+
+
+class _Depthwise(_Fixed):
+    """A convolution with a filter for each channel."""
+
+
+@make_trial.register
+def _depthwise(workload: _Depthwise, inputs: Inputs) -> Trial:
+    x, weight = (inputs.random(workload, *shape) for shape in ((1, 16, 12, 12), (16, 1, 3, 3)))
+    expected = functional.conv2d(x.float(), weight.float(), padding=1, groups=16)
+    return Trial(
+        {OURS: lambda _: kernels.conv2d(x, weight, padding=1, groups=16)},
+        matching(lambda: expected),
+    )
+
+
 class _Scaled(_Fixed):
     """A product of 8-bit factors, with a scale for each row."""
 
@@ -112,16 +152,18 @@ SMALL = (
     _Scaled("gemm", "fp8", "bfloat16"),
     _Scaled("gemm", "int8", "bfloat16"),
     Convolution("conv", "3x3", "float16", 1, 16, 9, 32, 3, padding=1),
+    _Depthwise("conv", "depthwise", "float16"),
     Attention("prefill", "ragged", "bfloat16", 4, 1, 128, [(1, 40, 150), (1, 1, 70)]),
     Attention("prefill", "window", "float16", 1, 1, 64, [(1, 70, 200)], window=48, softcap=5.0),
     _Quantized("prefill", "fp8-cache", "float16"),
+    _Prefixed("prefill", "image-prefix", "float16"),
     _Merged("dense", "masked-and-merged", "float16"),
     _Gradients("training", "gradients", "float16"),
     Attention("mla", "latent", "bfloat16", 16, 1, 576, [(1, 1, 200), (1, 2, 40)], value_size=512),
     Attention(
         "decode", "fp8-cache", "bfloat16", 4, 1, 128, [(1, 1, 300)], cache_dtype="float8_e4m3fn"
     ),
-    Attention("decode", "single", "float16", 2, 2, 128, [(1, 1, 1100)]),
+    Attention("decode", "single", "float16", 2, 2, 128, [(1, 1, 2200)]),
     Attention("decode", "grouped", "bfloat16", 8, 2, 128, [(1, 1, 700), (1, 3, 50)]),
 )
 # Each moves half a gigabyte or more, which no card's cache holds.
