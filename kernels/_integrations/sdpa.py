@@ -73,6 +73,7 @@ def _install() -> None:
     for key in _DISPATCH_KEYS:
         library.impl(_OWN, _route, key)
     _installed.append(library)
+    _OWN._dispatch_cache.clear()  # tracing remembers which kernel each key led to
     # Compiled graphs are stored under the calls that they make, and those look the same.
     if hasattr(torch.compiler.config, "cache_key_tag"):  # PyTorch 2.6 stores none by default
         torch.compiler.config.cache_key_tag += _CACHE_TAG
@@ -80,6 +81,7 @@ def _install() -> None:
 
 def _uninstall() -> None:
     _installed.pop()._destroy()
+    _OWN._dispatch_cache.clear()
     if hasattr(config := torch.compiler.config, "cache_key_tag"):
         config.cache_key_tag = config.cache_key_tag.replace(_CACHE_TAG, "")
 

@@ -38,6 +38,20 @@ def test_unchanged_code_trains_with_our_kernels(attend):
     assert all(map(torch.equal, ours, want))
 
 
+def test_what_was_traced_before_does_not_decide_for_later_traces():
+    def trace():
+        torch.compiler.reset()
+        torch.compile(causal, fullgraph=True, backend="aot_eager")(Q, K, V)
+
+    with mh.simulate("gfx942") as run:
+        trace()
+        with kernels.replace_sdpa() as calls:
+            trace()
+        served = len(run.launches)
+        trace()
+    assert calls.served and len(run.launches) == served > 0
+
+
 def test_it_stays_on_until_the_last_is_closed():
     first, second = kernels.replace_sdpa(), kernels.replace_sdpa()
     first.close()
