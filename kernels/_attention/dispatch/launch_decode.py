@@ -19,7 +19,7 @@ from memhammer.schedules.tiles.decode import DecodeTiles
 def program(arch: str, config: Config, tiles: DecodeTiles) -> Any:
     from memhammer.kernels._attention.programs.decode import decode
 
-    return decode(config, tiles)
+    return decode(arch, config, tiles)
 
 
 def kernel(call: Call) -> Kernel:

@@ -19,7 +19,7 @@ from memhammer.schedules.tiles.latent import LatentTiles
 def program(arch: str, config: Config, tiles: LatentTiles) -> Any:
     from memhammer.kernels._attention.programs.latent import latent_attention
 
-    return latent_attention(config, tiles)
+    return latent_attention(arch, config, tiles)
 
 
 def kernel(call: Call, few_rows: bool) -> Kernel:

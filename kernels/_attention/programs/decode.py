@@ -24,15 +24,16 @@ from memhammer.schedules.tiles.decode import DecodeTiles
 from memhammer.schedules.tiles.prefill import padded
 
 
-def decode(config: Config, tiles: DecodeTiles) -> Any:
+def decode(arch: str, config: Config, tiles: DecodeTiles) -> Any:
     if tiles.float16_products and config.dtype == "bfloat16" and config.cache_dtype in FP8_TYPES:
         out_dtype = config.out_dtype or config.dtype
         config = replace(config, dtype="float16", query_dtype="bfloat16", out_dtype=out_dtype)
+    dot_tiles = tiles.for_dots(config.group)
 
     @T.inline
     def run(segment, part):
-        by_matrix = T.meta_var(_attention(segment.args, tiles, matrix=True))
-        by_dots = T.meta_var(_attention(segment.args, tiles.for_dots(config.group), matrix=False))
+        by_matrix = T.meta_var(_attention(arch, segment.args, tiles, matrix=True))
+        by_dots = T.meta_var(_attention(arch, segment.args, dot_tiles, matrix=False))
         if tiles.dot_keys == 0:
             by_matrix(segment)
         elif segment.queries == 1:
@@ -49,7 +50,7 @@ def decode(config: Config, tiles: DecodeTiles) -> Any:
     return decode_attention
 
 
-def _attention(args: Operands, tiles: DecodeTiles, matrix: bool) -> Any:
+def _attention(arch: str, args: Operands, tiles: DecodeTiles, matrix: bool) -> Any:
     """The macro `attend(segment)`, by matrix instructions or else by dot products."""
     config, dtype = args.config, args.dtype
     HEADS, ROWS, KEYS = tiles.heads, tiles.rows, tiles.keys
@@ -62,7 +63,8 @@ def _attention(args: Operands, tiles: DecodeTiles, matrix: bool) -> Any:
     kv_scope, KV_ROWS = ("shared", STEP) if tiles.shared_keys else (operand, KEYS)
     # An fp8 cache stays as it is in shared memory, so that the chip can copy it there by itself.
     stored = args.stored_dtype if tiles.shared_keys else dtype
-
+    q_dtype, k_dtype = args.factor_dtypes(arch) if matrix else (dtype, dtype)
+    k_stored = stored if tiles.shared_keys else k_dtype
     narrows_queries = config.query_dtype == "bfloat16"
 
     # Without K and V there, the join would be what limits the workgroups that LDS has room for.
@@ -86,8 +88,8 @@ def _attention(args: Operands, tiles: DecodeTiles, matrix: bool) -> Any:
             return functools.reduce(add, (split_acc[s, h, r, d] for s in range(JOINED)))
         return over_splits(add, lambda s: split_acc[s, h, r, d] * rescale(split_max, s, h, r))
 
-    def factor(element: Expr) -> Expr:
-        return T.float32(T.cast(element, dtype))
+    def factor(element: Expr, kind: str = dtype) -> Expr:
+        return T.float32(T.cast(element, kind))
 
     @T.inline
     def load_narrowed(segment, wave_row, Qt, row_scale):
@@ -106,8 +108,8 @@ def _attention(args: Operands, tiles: DecodeTiles, matrix: bool) -> Any:
 
     @T.inline
     def walk_keys(segment, wave, split_max, split_sum, split_acc, kept):
-        Qt = T.alloc_buffer((HEADS, Q_ROWS, SIZE), dtype, scope=q_scope)
-        Kt = T.alloc_buffer((HEADS, KV_ROWS, SIZE), stored, scope=kv_scope)
+        Qt = T.alloc_buffer((HEADS, Q_ROWS, SIZE), q_dtype, scope=q_scope)
+        Kt = T.alloc_buffer((HEADS, KV_ROWS, SIZE), k_stored, scope=kv_scope)
         Vt = T.alloc_buffer((HEADS, KV_ROWS, VALUES), stored, scope=kv_scope)
         P = T.alloc_buffer((HEADS, ROWS, KEYS), dtype, scope=operand)
         S = T.alloc_buffer((HEADS, ROWS, KEYS), "float32", scope=accumulator)
@@ -126,7 +128,7 @@ def _attention(args: Operands, tiles: DecodeTiles, matrix: bool) -> Any:
             with T.sblock("load_q"):
                 T.sblock_attr({"auto_copy": 1})
                 for h, i, d in T.grid(HEADS, Q_ROWS, SIZE):
-                    Qt[h, i, d] = segment.query(h, i + (0 if tiles.shared_queries else wave_row), d)
+                    Qt[h, i, d] = segment.query(h, wave_row - q_row + i, d, q_dtype)
         start_softmax(args, row_max=row_max, row_sum=row_sum, acc=acc)
 
         for n in T.serial(segment.steps(STEP), annotations={"num_stages": tiles.stages}):
@@ -136,14 +138,14 @@ def _attention(args: Operands, tiles: DecodeTiles, matrix: bool) -> Any:
             with T.sblock("load_kv"):
                 T.sblock_attr({"auto_copy": 1})
                 for j, h, d in T.grid(KV_ROWS, HEADS, SIZE):
-                    Kt[h, j, d] = segment.key(h, tile_key + j, d, stored)
+                    Kt[h, j, d] = segment.key(h, tile_key + j, d, k_stored)
                 for j, h, d in T.grid(KV_ROWS, HEADS, VALUES):
                     Vt[h, j, d] = segment.value(h, tile_key + j, d, stored)
 
             for h, i, j in T.grid(HEADS, ROWS, KEYS):
                 S[h, i, j] = T.float32(0)
             for h, i, j, d in T.grid(HEADS, ROWS, KEYS, SIZE):
-                S[h, i, j] += factor(Qt[h, q_row + i, d]) * factor(Kt[h, kv_row + j, d])
+                S[h, i, j] += T.float32(Qt[h, q_row + i, d]) * factor(Kt[h, kv_row + j, d], k_dtype)
             if narrows_queries:
                 for h, i, j in T.grid(HEADS, ROWS, KEYS):
                     S[h, i, j] *= row_scale[h, i]

@@ -24,7 +24,7 @@ from memhammer.schedules.tiles.latent import ROWS, LatentTiles
 _LATENT, _EXTRA = LARGEST_VALUE, LARGEST_HEAD - LARGEST_VALUE
 
 
-def latent_attention(config: Config, tiles: LatentTiles) -> Any:
+def latent_attention(arch: str, config: Config, tiles: LatentTiles) -> Any:
     BANDS, SLICES, KEYS, BLOCK = tiles.bands, tiles.slices, tiles.keys, tiles.block
     WAVES, COLUMNS, OWN_EXTRA = BANDS * SLICES, _LATENT // SLICES, _EXTRA // SLICES
     dtype = config.dtype
@@ -36,24 +36,25 @@ def latent_attention(config: Config, tiles: LatentTiles) -> Any:
     def others(parts: Any, own: Any, i: Any, j: Any) -> Any:
         return sum(parts[(own + s) % SLICES, i, j] for s in range(1, SLICES))
 
-    def query_tile(width: int) -> Any:
+    def query_tile(width: int, q_dtype: str) -> Any:
         if tiles.shared_queries:
-            return T.alloc_buffer((BLOCK, width), dtype, scope="shared")
-        return T.alloc_buffer((WAVES, ROWS, width // SLICES), dtype, scope="wmma.matrix_a")
+            return T.alloc_buffer((BLOCK, width), q_dtype, scope="shared")
+        return T.alloc_buffer((WAVES, ROWS, width // SLICES), q_dtype, scope="wmma.matrix_a")
 
     @T.inline
     def load_queries(segment, Q, first_column):
-        WIDTH = T.meta_var(Q.shape[-1])
+        WIDTH, q_dtype = T.meta_var((Q.shape[-1], str(Q.dtype)))
         if tiles.shared_queries:
             with T.sblock("load_q"):
                 T.sblock_attr({"auto_copy": 1})
                 for i, d in T.grid(BLOCK, WIDTH):
-                    Q[i, d] = segment.query(0, i, first_column + d)
+                    Q[i, d] = segment.query(0, i, first_column + d, q_dtype)
         else:
             for wave in T.thread_binding(WAVES, thread="threadIdx.y"):
                 row, own = T.meta_var(place(wave))
                 for i, d in T.grid(ROWS, WIDTH):
-                    Q[wave, i, d] = segment.query(0, row + i, first_column + own * WIDTH + d)
+                    column = T.meta_var(first_column + own * WIDTH + d)
+                    Q[wave, i, d] = segment.query(0, row + i, column, q_dtype)
 
     @T.inline
     def multiply(products, Q, K, wave, depth):
@@ -65,10 +66,11 @@ def latent_attention(config: Config, tiles: LatentTiles) -> Any:
     @T.inline
     def attend(segment, part):
         args = T.meta_var(segment.args)
-        Q, Q_extra = T.meta_var((query_tile(_LATENT), query_tile(_EXTRA)))
+        q_dtype, k_dtype = T.meta_var(args.factor_dtypes(arch))
+        Q, Q_extra = T.meta_var((query_tile(_LATENT, q_dtype), query_tile(_EXTRA, q_dtype)))
         # One for the workgroup:
-        Ks = T.alloc_buffer((KEYS, _LATENT), dtype, scope="shared")
-        Ks_extra = T.alloc_buffer((KEYS, _EXTRA), dtype, scope="shared")
+        Ks = T.alloc_buffer((KEYS, _LATENT), k_dtype, scope="shared")
+        Ks_extra = T.alloc_buffer((KEYS, _EXTRA), k_dtype, scope="shared")
         parts = T.alloc_buffer((SLICES, BLOCK, KEYS), "float32", scope="shared")
         # A part for each wave, in its registers:
         acc = T.alloc_buffer((WAVES, ROWS, COLUMNS), "float32", scope="wmma.accumulator")
@@ -86,9 +88,9 @@ def latent_attention(config: Config, tiles: LatentTiles) -> Any:
             with T.sblock("load_keys"):
                 T.sblock_attr({"auto_copy": 1})
                 for j, d in T.grid(KEYS, _LATENT):
-                    Ks[j, d] = segment.key(0, first_key + j, d)
+                    Ks[j, d] = segment.key(0, first_key + j, d, k_dtype)
                 for j, d in T.grid(KEYS, _EXTRA):
-                    Ks_extra[j, d] = segment.key(0, first_key + j, _LATENT + d)
+                    Ks_extra[j, d] = segment.key(0, first_key + j, _LATENT + d, k_dtype)
             for wave in T.thread_binding(WAVES, thread="threadIdx.y"):
                 row, own = T.meta_var(place(wave))
                 for i, j in T.grid(ROWS, KEYS):
@@ -106,7 +108,7 @@ def latent_attention(config: Config, tiles: LatentTiles) -> Any:
                 apply_scores(segment, S, segment.needs_mask(n, KEYS), row, first_key)
                 softmax_step(args, S, P, row_max, row_sum, acc, lazy_max=True, at=(wave,))
                 for i, d, j in T.grid(ROWS, COLUMNS, KEYS):
-                    value = T.meta_var(args.harmless(Ks[j, own * COLUMNS + d]))
+                    value = T.meta_var(args.harmless(T.cast(Ks[j, own * COLUMNS + d], dtype)))
                     acc[wave, i, d] += T.float32(P[i, j]) * T.float32(value)
 
         for wave in T.thread_binding(WAVES, thread="threadIdx.y"):

@@ -9,6 +9,7 @@ from typing import Any
 from tvm import tirx
 from tvm.script import tirx as T
 
+from memhammer.arch import lookup
 from memhammer.kernels._attention.checked_call import FP8_TYPES, Config, stride_limits
 from memhammer.kernels._attention.programs import dropout
 from memhammer.kernels._attention.programs.lengths import Lengths, clamp
@@ -179,6 +180,12 @@ class Operands(Lengths, Terms):
     def stored_dtype(self) -> str:
         """The narrowest that `key` and `value` can give."""
         return self.dtype if self._hides_values else self.config.cache_dtype
+
+    def factor_dtypes(self, arch: str) -> tuple[str, str]:
+        """Of Q and K in their product. They stay fp8 if the chip has an instruction for that."""
+        given, size = (self.config.query_dtype, self.stored_dtype), self.config.size
+        fits = (x.dtypes == given and size % x.size("k") == 0 for x in lookup(arch).matrix)
+        return given if any(fits) else (self.dtype, self.dtype)
 
     @property
     def _hides_values(self) -> bool:

@@ -27,13 +27,14 @@ def attention(arch: str, config: Config, tiles: AttentionTiles) -> Any:
 
     @T.inline
     def attend(args, segment, first_column, wave):
+        q_dtype, k_dtype = T.meta_var(args.factor_dtypes(arch))
         # One for the workgroup:
-        Qs = T.alloc_buffer((BLOCK, SIZE), dtype, scope="shared")
-        Ks = T.alloc_buffer((KEYS, SIZE), dtype, scope="shared")
+        Qs = T.alloc_buffer((BLOCK, SIZE), q_dtype, scope="shared")
+        Ks = T.alloc_buffer((KEYS, SIZE), k_dtype, scope="shared")
         Vs = T.alloc_buffer((KEYS, COLUMNS), dtype, scope="shared")
         Os = T.alloc_buffer((BLOCK, COLUMNS), args.out_dtype, scope="shared")
         # One for each wave, in its registers:
-        Qf = T.alloc_buffer((ROWS, SIZE), dtype, scope="wmma.matrix_a")
+        Qf = T.alloc_buffer((ROWS, SIZE), q_dtype, scope="wmma.matrix_a")
         P = T.alloc_buffer((ROWS, KEYS), dtype, scope="wmma.matrix_a")
         S = T.alloc_buffer((ROWS, KEYS), "float32", scope="wmma.accumulator")
         acc = T.alloc_buffer((ROWS, COLUMNS), "float32", scope="wmma.accumulator")
@@ -45,7 +46,7 @@ def attention(arch: str, config: Config, tiles: AttentionTiles) -> Any:
             T.sblock_attr({"auto_copy": 1})
             for i, d in T.grid(BLOCK if tiles.shared_queries else ROWS, SIZE):
                 r = T.meta_var(i if tiles.shared_queries else wave_row + i)
-                (Qs if tiles.shared_queries else Qf)[i, d] = segment.query(0, r, d)
+                (Qs if tiles.shared_queries else Qf)[i, d] = segment.query(0, r, d, q_dtype)
         start_softmax(args, row_max=row_max, row_sum=row_sum, acc=acc)
 
         for n in T.serial(segment.steps(KEYS), annotations={"num_stages": tiles.stages}):
@@ -53,7 +54,7 @@ def attention(arch: str, config: Config, tiles: AttentionTiles) -> Any:
             with T.sblock("load_kv"):
                 T.sblock_attr({"auto_copy": 1})
                 for j, d in T.grid(KEYS, SIZE):
-                    Ks[j, d] = segment.key(0, first_key + j, d)
+                    Ks[j, d] = segment.key(0, first_key + j, d, k_dtype)
                 for j, d in T.grid(KEYS, COLUMNS):
                     Vs[j, d] = segment.value(0, first_key + j, first_column + d)
             if tiles.shared_queries:

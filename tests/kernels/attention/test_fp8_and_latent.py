@@ -1,6 +1,7 @@
 """fp8 queries and outputs, and MLA."""
 
 import os
+import re
 from dataclasses import replace
 
 import pytest
@@ -28,6 +29,51 @@ def test_fp8_queries_and_a_saturating_fp8_output():
     want = (built.want / scale).clamp(-448, 448)
     assert (want.abs() == 448).any()
     torch.testing.assert_close(out.double(), want, rtol=2**-4, atol=4e-3 / scale.item())
+
+
+def check_fp8_queries(batch, device="cpu"):
+    built = batch.build(device=device, rounded=lambda q: (q * 4).to(batch.fp8).to(q.dtype) / 4)
+    q = (built.arguments["q"] * 4).to(batch.fp8)
+    scale = torch.tensor(0.25, device=device).expand(len(batch.lengths), 1)
+    kernels.unified_attention(**built.arguments | {"q": q, "q_descale": scale})
+    built.check()
+
+
+FP8_BATCHES = {
+    "prefill and decode": replace(QUANTIZED, lengths=((20, 70), (2, 90))),
+    "latent": replace(LATENT, lengths=((1, 40),), fp8=FP8),
+}
+
+
+@pytest.mark.parametrize("kind", FP8_BATCHES)
+@pytest.mark.parametrize(
+    ("arch", "fp8", "instruction"),
+    [
+        ("gfx942", torch.float8_e4m3fnuz, "v_mfma.*fp8_fp8"),
+        ("gfx950", FP8, "v_mfma.*(fp8_fp8|f8f6f4)"),
+        ("gfx1201", FP8, "v_wmma.*fp8_fp8"),
+    ],
+)
+def test_fp8_queries_are_multiplied_as_they_are(arch, fp8, instruction, kind):
+    with mh.simulate(arch, emulator()) as run:
+        check_fp8_queries(replace(FP8_BATCHES[kind], fp8=fp8))
+    attending = [launch for launch in run.launches if "attention" in launch.kernel]
+    assert attending and all(re.search(instruction, launch.assembly) for launch in attending)
+    assert not any(launch.report.scratch_bytes for launch in attending)
+
+
+@pytest.mark.parametrize(("arch", "is_native"), [("gfx1201", True), ("gfx942", False)])
+def test_fp8_queries_are_widened_only_where_the_chip_lacks_their_format(arch, is_native):
+    with mh.simulate(arch) as run:
+        check_fp8_queries(replace(QUANTIZED, lengths=((20, 70),)))
+    assert ("fp8_fp8" in run.launches[0].assembly) == is_native
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("lengths", [((600, 900), (1, 700)), ((20, 70),)])
+@pytest.mark.parametrize("kind", FP8_BATCHES)
+def test_fp8_queries_on_the_gpu(kind, lengths):
+    check_fp8_queries(replace(FP8_BATCHES[kind], lengths=lengths), "cuda")
 
 
 def test_bfloat16_queries_outside_the_range_of_float16():
