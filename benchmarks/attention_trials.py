@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from memhammer import kernels
 from memhammer.benchmarks import flashinfer_peer, vllm_peer
 from memhammer.benchmarks.judging import Call, Inputs, Trial, matching
 from memhammer.benchmarks.results import OURS
-from memhammer.benchmarks.workloads import Attention, DenseAttention
+from memhammer.benchmarks.workloads import Attention, DenseAttention, Training
 
 _REFERENCE_ELEMENTS = 1 << 28  # the most that one step of the reference holds in float32
 _SDPA = {"sdpa_flash": SDPBackend.FLASH_ATTENTION, "sdpa_cudnn": SDPBackend.CUDNN_ATTENTION}
@@ -118,6 +119,20 @@ def paged(w: Attention, inputs: Inputs) -> Trial:
     return Trial(contenders, matching(expected))
 
 
+def _flex(is_seen: Callable[..., torch.Tensor], length: int, device: str) -> Callable[[], Any]:
+    """Its summary of the mask is made once and is not timed, whereas ours is in every call."""
+
+    @functools.cache
+    def compiled() -> Any:
+        torch.compiler.reset()
+        blocks = create_block_mask(
+            lambda b, h, i, j: is_seen(i, j), None, None, length, length, device
+        )
+        return functools.partial(torch.compile(flex_attention, dynamic=False), block_mask=blocks)
+
+    return compiled
+
+
 def dense(w: DenseAttention, inputs: Inputs) -> Trial:
     qs, ks, vs = (inputs.each(w, w.batch, w.heads, w.length, w.head_size) for _ in "qkv")
     positions = torch.arange(w.length, device=inputs.device)
@@ -143,15 +158,7 @@ def dense(w: DenseAttention, inputs: Inputs) -> Trial:
         attend = functional.scaled_dot_product_attention
         return torch.stack([attend(q.float(), k.float(), v.float(), matrix) for q, k, v in heads])
 
-    @functools.cache
-    def compiled() -> Any:
-        """Its summary of the mask is made once and is not timed, whereas ours is in every call."""
-        torch.compiler.reset()
-        lengths = w.length, w.length
-        blocks = create_block_mask(
-            lambda b, h, i, j: is_seen(i, j), None, None, *lengths, inputs.device
-        )
-        return functools.partial(torch.compile(flex_attention, dynamic=False), block_mask=blocks)
+    flex = _flex(is_seen, w.length, inputs.device)
 
     def sdpa(backend: SDPBackend, i: int) -> torch.Tensor:
         with sdpa_kernel(backend):
@@ -160,9 +167,40 @@ def dense(w: DenseAttention, inputs: Inputs) -> Trial:
     ours: Any = functools.partial(kernels.attention, **options)
     contenders: dict[str, Call] = {
         OURS: lambda i: ours(qs[i], ks[i], vs[i]),
-        "flex": lambda i: compiled()(qs[i], ks[i], vs[i]),
+        "flex": lambda i: flex()(qs[i], ks[i], vs[i]),
     }
     for name, backend in _SDPA.items():
         if w.mask in ("full", "causal") or (w.mask, name) == ("padded", "sdpa_cudnn"):
             contenders[name] = functools.partial(sdpa, backend)
+    return Trial(contenders, matching(expected))
+
+
+def training(w: Training, inputs: Inputs) -> Trial:
+    """All three gradients are computed. That of q is judged, a head at a time: a row's may be 0."""
+    qs, ks, vs, incoming = (
+        inputs.each(w, w.batch, heads, w.length, w.head_size)
+        for heads in (w.q_heads, w.kv_heads, w.kv_heads, w.q_heads)
+    )
+    flex = _flex(torch.ge, w.length, inputs.device)
+    sdpa = functools.partial(functional.scaled_dot_product_attention, is_causal=True)
+
+    def step(attend: Callable[..., Any], i: int) -> torch.Tensor:
+        leaves = [x[i].detach().requires_grad_() for x in (qs, ks, vs)]
+        out = attend(*leaves, enable_gqa=w.q_heads != w.kv_heads)
+        return torch.autograd.grad(out, leaves, incoming[i])[0]
+
+    def by_sdpa(backend: SDPBackend, i: int) -> torch.Tensor:
+        with sdpa_kernel(backend):
+            return step(sdpa, i)
+
+    def expected() -> torch.Tensor:
+        q = qs[0].float().requires_grad_()
+        k, v = (x[0].float().repeat_interleave(w.q_heads // w.kv_heads, 1) for x in (ks, vs))
+        return torch.autograd.grad(sdpa(q, k, v), q, incoming[0].float())[0].flatten(2)
+
+    contenders: dict[str, Call] = {
+        OURS: functools.partial(step, functools.partial(kernels.attention, is_causal=True)),
+        "flex": lambda i: step(flex(), i),
+        **{name: functools.partial(by_sdpa, backend) for name, backend in _SDPA.items()},
+    }
     return Trial(contenders, matching(expected))

@@ -21,6 +21,7 @@ from memhammer.benchmarks.workloads import (
     DenseAttention,
     Gemm,
     Permute,
+    Training,
     Workload,
 )
 from memhammer.kernels import _run_problem as running
@@ -33,6 +34,7 @@ def make_trial(workload: Workload, inputs: Inputs) -> Trial:
 
 make_trial.register(Attention, attention_trials.paged)
 make_trial.register(DenseAttention, attention_trials.dense)
+make_trial.register(Training, attention_trials.training)
 
 
 @make_trial.register
@@ -74,9 +76,13 @@ def _gemm(w: Gemm, inputs: Inputs) -> Trial:
 
 @make_trial.register
 def _convolution(w: Convolution, inputs: Inputs) -> Trial:
-    xs = [x.permute(0, 3, 1, 2) for x in inputs.each(w, w.batch, w.side, w.side, w.channels)]
-    weight = inputs.random(w, w.filters, w.filter_side, w.filter_side, w.channels)
-    weight = weight.permute(0, 3, 1, 2)
+    def random(count: int, side: int) -> torch.Tensor:
+        if w.layout == "nchw":
+            return inputs.random(w, count, w.channels, side, side)
+        return inputs.random(w, count, side, side, w.channels).permute(0, 3, 1, 2)
+
+    xs = [random(w.batch, w.side) for _ in range(inputs.sets)]
+    weight = random(w.filters, w.filter_side)
 
     def convolve(function: Callable[..., torch.Tensor], x: torch.Tensor) -> torch.Tensor:
         result = function(x, weight.to(x.dtype), stride=w.stride, padding=w.padding)

@@ -174,6 +174,35 @@ class DenseAttention(Workload):
 
 
 @dataclass(frozen=True)
+class Training(Workload):
+    """Causal self-attention, forward and backward."""
+
+    batch: int
+    q_heads: int
+    kv_heads: int
+    length: int
+    head_size: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.q_heads % self.kv_heads:
+            raise ValueError("q_heads must be a multiple of kv_heads")
+
+    @property
+    def flops(self) -> int:
+        """Seven products, each over half of the scores."""
+        return 7 * self.batch * self.q_heads * self.length**2 * self.head_size
+
+    @property
+    def elements(self) -> int:
+        return 4 * self.batch * (self.q_heads + self.kv_heads) * self.length * self.head_size
+
+    def miniature(self) -> Workload:
+        group = self.q_heads // self.kv_heads
+        return replace(self, batch=1, q_heads=group, kv_heads=1, length=min(self.length, 150))
+
+
+@dataclass(frozen=True)
 class Permute(Workload):
     shape: Sequence[int]
     order: Sequence[int]
@@ -214,7 +243,7 @@ class Gemm(Workload):
 
 @dataclass(frozen=True)
 class Convolution(Workload):
-    """Square images and filters, both with channels last."""
+    """Square images and filters, both in one layout."""
 
     batch: int
     channels: int
@@ -223,6 +252,12 @@ class Convolution(Workload):
     filter_side: int
     stride: int = 1
     padding: int = 0
+    layout: str = "nhwc"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.layout not in ("nhwc", "nchw"):
+            raise ValueError("layout must be nhwc or nchw")
 
     @property
     def _pixels_out(self) -> int:
@@ -265,7 +300,7 @@ class Ceiling(Workload):
 READ = Ceiling("ceiling", "read", "float32", writes=False)
 COPY = Ceiling("ceiling", "copy", "float32", writes=True)
 # The groups that memory bounds, and the ceiling that each is held against.
-CEILINGS = {"decode": READ, "decode_sweep": READ, "permute": COPY}
+CEILINGS = {"decode": READ, "decode_sweep": READ, "permute": COPY, "drawn_permute": COPY}
 
 _KINDS: dict[str, type[Workload]] = {
     "prefill": Attention,
@@ -274,6 +309,7 @@ _KINDS: dict[str, type[Workload]] = {
     "serving": Attention,
     "mla": Attention,
     "dense": DenseAttention,
+    "training": Training,
     "permute": Permute,
     "gemm": Gemm,
     "conv": Convolution,

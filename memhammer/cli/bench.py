@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("names", nargs="*", metavar="NAME", help="a group, a workload or a pattern (default: all)")
     add("--workloads", type=Path, metavar="FILE", help="a JSON file of your own workloads")
-    add("--seed", type=int, metavar="N", help="draws the groups serving and dense (default: 0)")
+    add("--seed", type=int, metavar="N", help="for the drawn groups (default: 0)")
     add("-o", "--output", type=Path, metavar="FOLDER", help=f"default: {_OUTPUT}")
     add("--peers", metavar="A,B", help=f"'none', or some of {', '.join(PEERS)}")
     add("--vllm", type=Path, metavar="FOLDER", help="vLLM's two attention files, if not installed")
@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
     drawn_work = [] if own or args.workloads else drawn.workloads(args.seed or 0)
     chosen = workloads.select([*known, *drawn_work], args.names)
     if args.seed is not None and not any(workload in drawn_work for workload in chosen):
-        raise ValueError(f"--seed has no meaning without the groups {' and '.join(drawn.GROUPS)}")
+        raise ValueError(f"--seed has no meaning without a drawn group: {', '.join(drawn.GROUPS)}")
     if args.list:
         print("\n".join(f"{workload.group:14}{workload.name}" for workload in chosen))
         return 0

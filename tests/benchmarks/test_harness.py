@@ -12,14 +12,21 @@ from memhammer.benchmarks import drawn, measure, plot, tables, workloads
 from memhammer.benchmarks.judging import Trial, matching
 from memhammer.benchmarks.results import OURS, Result, Run, Score
 from memhammer.benchmarks.workers import WorkerError, Workers
-from memhammer.benchmarks.workloads import Attention, Convolution, DenseAttention, Gemm, Permute
+from memhammer.benchmarks.workloads import (
+    Attention,
+    Convolution,
+    DenseAttention,
+    Gemm,
+    Permute,
+    Training,
+)
 from tests.support import outside_file
 
 SHIPPED = workloads.load()
 
 
 def test_the_shipped_workloads_are_the_reference_ones():
-    assert [w for w in SHIPPED if w.group not in ("conv", "mla")] == workloads.load(
+    assert [w for w in SHIPPED if w.group not in ("conv", "mla", "training")] == workloads.load(
         outside_file("workloads.json", "a second copy of the named workloads")
     )
 
@@ -35,13 +42,14 @@ def test_workloads_are_selected_by_group_name_or_pattern():
 def test_a_seed_fixes_the_drawn_workloads():
     first, again, other = map(drawn.workloads, (0, 0, 1))
     assert first == again != other
-    assert [len(workloads.select(first, [group])) for group in drawn.GROUPS] == [40, 12]
+    assert [len(workloads.select(first, [group])) for group in drawn.GROUPS] == [40, 12, 20, 10, 10]
 
 
 def test_drawn_workloads_are_those_whose_times_were_stored():
     lines = outside_file("times-h200.jsonl", "times of drawn workloads").read_text().splitlines()
     flops = {row["name"]: row["flop"] for row in map(json.loads, lines)}
-    assert all(flops[f"{w.group}/{w.name}"] == w.flops for w in drawn.workloads(0))
+    for w in drawn.workloads(0):
+        assert flops[f"{w.group.removeprefix('drawn_')}/{w.name}"] == w.flops
 
 
 def test_work_counts_only_what_the_mask_lets_through():
@@ -77,6 +85,8 @@ def test_a_bad_file_of_workloads_is_named(tmp_path, content):
         (Permute("permute", "w", "float16", [3, 4, 5], [2, 0, 1]), "torch_eager"),
         (Gemm("gemm", "w", "float16", 16, 32, 48, b_transposed=True), "cublas"),
         (Convolution("conv", "w", "float16", 2, 8, 7, 16, 3, stride=2, padding=1), "cudnn"),
+        (Convolution("conv", "w", "float16", 2, 8, 7, 16, 1, layout="nchw"), "cudnn"),
+        (Training("training", "w", "float16", 1, 2, 1, 40, 32), "sdpa_flash"),
     ],
 )
 def test_we_and_the_peers_agree_with_the_reference(workload, peer):

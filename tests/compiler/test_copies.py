@@ -191,7 +191,8 @@ def test_fragments_from_shared_and_accumulators_to_memory(arch, instruction, dty
     np.testing.assert_array_equal(c, np.maximum(want + bias, 0).astype("float16"))
     lowered = Lowered(func, arch)
     assert lowered.calls(instruction) and launch.lds_conflicts == 0
-    assert {tile.name for tile in lowered.frame.shared} == {"As", "Bs", "Cs"}
+    tiles = {tile.name for tile in lowered.frame.shared if not tile.name.endswith("_mbarriers")}
+    assert tiles == {"As", "Bs", "Cs"}
 
 
 @each_arch

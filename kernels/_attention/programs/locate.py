@@ -209,7 +209,7 @@ def locate_segment(work, index, then):
     further = 0 if args.is_ragged else T.max(number, 0) // T.max(tiles, 1)
     place = T.meta_var(_variables(Place, "int32"))
     _keep(place, Place(seq=0, tile=-1, part=0, cuts=1, longest=0, first_slot=0))
-    if further < args.sequences and 0 <= number and number < (further + 1) * tiles:
+    if further < args.sequences and number >= 0 and number < (further + 1) * tiles:
         # Late tokens see the most keys, so their tiles start first.
         tile, first_slot = (further + 1) * tiles - 1 - number, skipped.slots[0] + number * cuts
         _keep(place, Place(first + further, tile, part, cuts, longest, first_slot))
