@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from memhammer.tuning.search import Outcome, Search
 
 _USUAL_ARCH = "gfx942"
-_USUAL_GROUPS = ("prefill", "decode", "permute", "gemm", "conv")
+_USUAL_GROUPS = ("prefill", "decode", "mla", "training", "permute", "gemm", "conv")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
