@@ -46,7 +46,7 @@ _WEIGHTS = {
     rows.rows: 14,
     rows.columns: 2,
     numbers.integers: 11,
-    numbers.long_product: 0.3,
+    numbers.long_product: 0.6,
     numbers.floats: 3,
     narrow.narrow: 3,
     numbers.functions: 2,

@@ -68,7 +68,7 @@ def test_fault_in_lowered_text(arch, pattern, replacement, what, buffer):
     ("arch", "wait", "what"),
     [
         ("sm_80", "copy_wait", "before its asynchronous copy was waited for"),
-        ("sm_90a", "wgmma_wait", "running product's result|another wave read"),
+        ("sm_90a", "wgmma_wait", "running product's result|what other waves read"),
     ],
 )
 def test_missing_wait(arch, wait, what):

@@ -19,6 +19,7 @@ from memhammer.ir import dtypes, ops
 from memhammer.ir.expr import Expr, remembered, terms, total
 
 _MOST_CASES = 64  # convex pieces of a set
+_MOST_DIMENSIONS = 56  # of a formula; isl takes seconds just to read a larger one
 _MOST_OPERATIONS = 500_000  # of isl's for one step, so that giving up does not depend on a clock
 _CONTEXT = isl.Context()
 _CONTEXT.set_max_operations(_MOST_OPERATIONS)
@@ -145,6 +146,8 @@ def _is_unknown(atom: Expr) -> bool:
 
 
 def _parsed(formula: _Formula) -> isl.Set:
+    if len(formula.atoms) > _MOST_DIMENSIONS:
+        raise isl.Error("too many dimensions")
     names = ", ".join(map(_name, sorted(formula.atoms, key=lambda atom: atom.serial)))
     _CONTEXT.reset_operations()
     return isl.Set(f"[{names}] -> {{ : {formula.text} }}", _CONTEXT)
@@ -193,7 +196,7 @@ class IntegerSet:
                 continue
             try:
                 points = _pruned(points.intersect(_parsed(formula)))
-            except isl.Error:  # out of operations
+            except isl.Error:  # too large, or out of operations
                 exact = False
         return IntegerSet(exact, points, self._atoms.union(new))
 

@@ -28,6 +28,7 @@ from memhammer.frontend.kernel import Kernel, Nest, Phase
 from memhammer.frontend.nests import Collector, hoist_first_iteration, left_in_order, static_length
 from memhammer.frontend.scalars import is_scalar
 from memhammer.ir.expr import Buffer, Expr
+from memhammer.ir.probes import ProbeBuffer
 from memhammer.ir.rewrite import loads
 from memhammer.ir.stmt import (
     Alloc,
@@ -115,6 +116,8 @@ class _Chunker:
         stores = [stmt for stmt in inner if isinstance(stmt, Store)]
         if loop.stages > 1 or any(isinstance(stmt, For) and stmt.stages > 1 for stmt in inner):
             return False
+        if any(isinstance(s.buffer, ProbeBuffer) and loop.var not in s.indices for s in stores):
+            return False  # chunks would keep only the last of an element's stores
         if loop.site.auto_copy:
             return bool(stores)
         tiles = [stmt.buffer for stmt in inner if isinstance(stmt, Alloc)]
