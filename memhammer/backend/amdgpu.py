@@ -96,7 +96,7 @@ class AmdGenerator(AmdLanes, AmdProducts, AmdConversions, AmdMemory, Atomics):
         match name:
             case intrinsics.BARRIER | intrinsics.GLOBAL_BARRIER:
                 return self._barrier(publishes_global=name == intrinsics.GLOBAL_BARRIER)
-            case intrinsics.COUNTED_BARRIER:
+            case intrinsics.COUNTED_BARRIER | intrinsics.TURN_PASS:
                 return self._counted_barrier(call.args[0].value)
             case intrinsics.WAVE_SYNC | intrinsics.ACTIVE_SYNC:
                 self.do('fence syncscope("wavefront") release')

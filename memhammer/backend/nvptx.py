@@ -7,6 +7,7 @@ from typing import ClassVar
 from memhammer.arch import MatrixInstruction
 from memhammer.backend.arithmetic import Value, i32, llvm_type
 from memhammer.backend.atomics import Atomics
+from memhammer.backend.llvm import GLOBAL
 from memhammer.backend.ptx import operands
 from memhammer.backend.ptx_conversions import PtxConversions
 from memhammer.backend.wgmma import GroupProducts
@@ -15,6 +16,7 @@ from memhammer.ir import dtypes, intrinsics, ops
 from memhammer.ir.expr import Buffer, Expr
 
 _ALL_LANES = i32(-1)
+_COUNTERS = "\n@counters = internal addrspace(1) global [8192 x i32] zeroinitializer"
 _MAP_BYTES, _LOW_BITS = 128, 30  # of a tensor map, and of an address in its first coordinate
 _FLOAT_KINDS = {"half": ("f16", "h"), "float": ("f32", "f"), "double": ("f64", "d")}
 _NATIVE_MATH = {
@@ -61,13 +63,15 @@ class NvidiaGenerator(GroupProducts, PtxConversions, Atomics):
         limits = {call.args[1].value for call in self.frame.calls(intrinsics.SET_REGISTERS)}
         return (
             f'"nvvm.reqntid"="{block}"' + "".join(f' "nvvm.maxnreg"="{n}"' for n in limits),
-            "@lds = external addrspace(3) global [0 x i8], align 1024",
+            "@lds = external addrspace(3) global [0 x i8], align 1024"
+            + _COUNTERS * (self.frame.is_resident and self.has_tensor_maps),
         )
 
     def hidden_params(self) -> list[str]:
         maps = len({call.args[0] for call in self.frame.calls(intrinsics.COPY_BOX)})
         kind = f'ptr byval([{maps * _MAP_BYTES} x i8]) align 64 "nvvm.grid_constant"'
-        return [f"{kind} %maps"] if maps and self.has_tensor_maps else []
+        params = ["i32 %counter"] * self.frame.is_resident + [f"{kind} %maps"] * bool(maps)
+        return params if self.has_tensor_maps else []
 
     def intrinsic(self, call: Expr) -> Value:
         name = call.value
@@ -105,6 +109,12 @@ class NvidiaGenerator(GroupProducts, PtxConversions, Atomics):
             case intrinsics.NAMED_BARRIER | intrinsics.NAMED_ARRIVE:
                 kind = "sync" if name == intrinsics.NAMED_BARRIER else "arrive"
                 return self.assembly(f"bar.{kind} $0, {call.args[1].value};", args[:1])[0]
+            case intrinsics.AFRESH:
+                kind, register = args[0].type, "r" if call.dtype == "int32" else "l"
+                code = f'asm sideeffect "mov.b{kind[1:]} $0, $1;", "={register},{register}"'
+                return self.make(kind, f"call {kind} {code}({args[0]})")
+            case intrinsics.DRAW_TASK:
+                return self._draw_task(*args)
             case intrinsics.SET_REGISTERS:
                 count, at_launch = (arg.value for arg in call.args)
                 change = "inc" if count > at_launch else "dec"
@@ -211,6 +221,24 @@ class NvidiaGenerator(GroupProducts, PtxConversions, Atomics):
             "[$0], [$2, {$3, $5, $4}], [$1]; }"
         )
         return self.assembly(text, [tile, mbarrier, tensor_map, low, high, self.expr(shape[3])])[0]
+
+    def _draw_task(self, earlier: Value, tasks: Value) -> Value:
+        """Each task is followed by one draw, so the last one wraps the counter round to zero."""
+        drawn = tasks
+        if self.has_tensor_maps:
+            counter = self.make(GLOBAL, f"getelementptr i32, {GLOBAL} @counters, i32 %counter")
+            text = (
+                "{ .reg .pred p; .reg .u32 n; elect.sync n|p, -1; mov.u32 $0, $2; "
+                "setp.ge.and.s32 p, $3, 0, p; setp.gt.and.s32 p, $4, 0, p; .reg .u32 last; "
+                "sub.u32 last, $2, 1; @p atom.relaxed.gpu.global.inc.u32 $0, [$1], last; "
+                "shfl.sync.idx.b32 $0, $0, n, 31, -1; "
+                "mov.u32 n, %nctaid.x; add.u32 $0, $0, n; min.u32 $0, $0, $2; }"
+            )
+            args = f"{counter}, {tasks}, i32 %counter, {earlier}"
+            code = f'asm sideeffect "{text}", "=&r,l,r,r,r"'
+            drawn = self.make("i32", f"call i32 {code}({args}) convergent")
+        is_first = self.make("i1", f"icmp eq {earlier}, 0")
+        return self.choose(is_first, self.thread_index("blockIdx.x"), drawn)
 
     def _copy(self, target: Expr, source: Expr, size: Expr, present: Expr) -> Value:
         (tile, offset), (memory, step) = self.address(target, "i32"), self.address(source, "i64")

@@ -62,12 +62,16 @@ MBARRIER_WAIT = "mbarrier_wait"  # (address, parity) waits for the end of a phas
 # them: 0 nothing, 1 shared memory, 2 global memory too.
 NAMED_BARRIER = "named_barrier"  # (number, threads, 0 to 2) waits until so many have arrived
 NAMED_ARRIVE = "named_arrive"  # (number, threads) counts towards one, without waiting
+# (earlier draws, tasks) By one wave of a resident workgroup: a task that no other has had, or
+# `tasks` if none is left. Its first is the workgroup's index.
+DRAW_TASK = "draw_task"
+AFRESH = "afresh"  # (index) the same value, which LLVM cannot know until this point
 SET_REGISTERS = "set_registers"  # (count, count at launch) for each thread of this warpgroup
 # (n) On AMD: a barrier that each wave reaches with at most its latest n COPY_IN_ORDER in flight.
-# The waves need not be at the same one in the program.
 COUNTED_BARRIER = "counted_barrier"
-# Only in plans: groups of waves take turns. On AMD, the barrier that passes a turn also waits.
-TURN_WAIT, TURN_PASS = "turn_wait", "turn_pass"
+# (n) The same between two halves that are a barrier apart, and that swap roles there. For CUDA,
+# this and TURN_WAIT stand only in plans, and become numbered barriers.
+TURN_PASS, TURN_WAIT = "turn_pass", "turn_wait"
 
 # Products that four waves run together in the background, reading shared memory themselves.
 WGMMA_FENCE = "wgmma_fence"  # (accumulator addresses...) hands registers over to products

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
 
 from memhammer.ir import dtypes, intrinsics
 from memhammer.ir.expr import Buffer, Expr
-from memhammer.ir.stmt import Alloc, Body, Effect, For, Function, buffers_written, statements
+from memhammer.ir.stmt import Alloc, Body, Effect, For, Function, Let, buffers_written, statements
 
 ARCH = "memhammer.arch"
 SIGNATURE = "memhammer.signature"
@@ -53,6 +54,12 @@ class Frame:
         shared = tuple(buffer for buffer in buffers if buffer.scope == "shared")
         cohorts = tuple(map(int, str(function.attrs.get(COHORTS, "")).split()))
         return Frame(indices, (x, y, z), body, shared, cohorts)
+
+    @functools.cached_property
+    def is_resident(self) -> bool:
+        """Whether a workgroup goes on to other workgroups' tasks."""
+        values = (stmt.value for stmt in statements(self.body) if isinstance(stmt, Let))
+        return any(value.op == "call" and value.value == intrinsics.DRAW_TASK for value in values)
 
     def calls(self, name: str) -> list[Expr]:
         """Where an intrinsic is called for its effect."""

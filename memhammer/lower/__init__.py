@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, Protocol
 
 from memhammer.arch import Arch
@@ -13,7 +13,7 @@ from memhammer.frontend import Kernel
 from memhammer.ir import dtypes, intrinsics, ops, probes
 from memhammer.ir.expr import Buffer, Expr, const, var
 from memhammer.ir.lowered import ARCH, COHORTS, SIGNATURE, symbols_of
-from memhammer.ir.stmt import Alloc, Body, Effect, For, Function, Let
+from memhammer.ir.stmt import Alloc, Body, Effect, For, Function, Let, statements
 from memhammer.lower.context import Context
 from memhammer.lower.fusion import fuse_multiply_adds
 from memhammer.lower.hoisting import hoist_divisions
@@ -22,6 +22,7 @@ from memhammer.lower.roles import cohorts, launched_waves
 from memhammer.lower.rounding import round_exponentials_up
 from memhammer.lower.steps import write_body
 from memhammer.plan import Plan
+from memhammer.plan.steps import Receive
 
 __all__ = ["as_kernel", "formula", "lower_plan"]
 
@@ -43,7 +44,9 @@ def lower_plan(plan: Plan) -> Function:
     indices, lets = _thread_indices(plan, context.wave)
     body = (*map(Alloc, tiles), *lets, *context.emitter.body)
     maps = [[formula(stride), *box] for stride, *box in context.tensor_maps]
-    function = as_kernel(plan.kernel, plan.arch, indices, body, context, maps)
+    resident = any(isinstance(stmt, Receive) for stmt in statements(plan.body))
+    launch = {"tensor_maps": maps, "resident": resident}
+    function = as_kernel(plan.kernel, plan.arch, indices, body, context, launch)
     apart = {COHORTS: " ".join(map(str, sizes))} if (sizes := cohorts(plan)) else {}
     return dataclasses.replace(function, attrs={**function.attrs, **apart})
 
@@ -54,11 +57,12 @@ def as_kernel(
     indices: Mapping[str, Expr],
     body: Body,
     arguments: Arguments,
-    tensor_maps: Sequence[Any] = (),
+    launch: Mapping[str, Any] | None = None,
 ) -> Function:
     """Put one thread's statements in their grid.
 
-    Arguments become flat buffers, followed by the sizes and strides that they carried.
+    Arguments become flat buffers, followed by the sizes and strides that they carried. `launch`
+    adds to the signature.
     """
     source, early = kernel.function, _launches_early(kernel.function, arch)
     waits = [Effect(ops.call(intrinsics.AWAIT_STREAM, "void"))] * early
@@ -70,7 +74,7 @@ def as_kernel(
     for thread, (index, extent) in reversed(list(kernel.grid.items())):
         body = (For(index, extent, thread, body=body),)
     params = [arguments.flat[p] if isinstance(p, Buffer) else p for p in source.params]
-    signature = _signature(kernel, arguments, early) | {"tensor_maps": tensor_maps}
+    signature = _signature(kernel, arguments, early) | dict(launch or {})
     attrs = {ARCH: arch.name, SIGNATURE: json.dumps(signature), **probe_attrs}
     name = source.name + "_kernel" * (source.name in _RESERVED)
     return Function(name, (*params, *symbols_of(source)), body, source.assumptions, attrs)

@@ -39,10 +39,14 @@ def copy_boxes(context: Context, step: Ahead, work: Work) -> None:
         corner = {box.down: which // panels * box.rows, box.along: which % panels * box.columns}
 
         def copy(corner: dict[Expr, Expr] = corner) -> None:
-            start = substitute(box.source, corner)
-            if box.present and start.buffers:  # a table may have no entry for a box past the edge
-                has_rows = ops.lt(ops.cast(corner[box.down], "int64"), box.present)
-                start = ops.select(has_rows, start, start * 0)
+            row = corner[box.down]
+            if box.present and box.source.buffers:  # a table may have no entry past the edge
+                last = ops.cast(ops.binary("min", box.present, box.down.extent) - 1, "int32")
+                row = (
+                    ops.binary("min", row // box.rows, ops.binary("max", last, 0) // box.rows)
+                    * box.rows
+                )
+            start = substitute(box.source, corner | {box.down: row})
             origin = ops.address(context.flat[source], scalar(context, start, work.site, bindings))
             place = tile.layout.offset([substitute(index, corner) for index in box.place])
             target = ops.address(context.flat[nest.buffer], place + slot_offset(tile, bindings))

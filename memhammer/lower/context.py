@@ -44,12 +44,12 @@ class Context:
         self.alignment: dict[Buffer, int] = {}  # that the widest access to each argument needs
         self.holders: dict[Hashable, Buffer] = {}
         self.aside: dict[tuple[Expr, bool], Buffer] = {}  # holders that a "peek" fills
-        self.positions: dict[Expr, Expr] = {}  # of the loops whose iterations overlap
+        self.positions: dict[Expr, Expr] = {}  # what loop indices and names now stand for
         self.tensor_maps: dict[tuple[Expr, int, int], int] = {}  # by stride, rows and width
         self.only_consumers = False  # whether the producers are elsewhere
         self.wave = plan.threads.unit  # among all that are launched
         if plan.roles:
-            waves = (plan.threads.count + plan.roles.producers.count) // plan.arch.wave
+            waves = plan.threads.count // plan.arch.wave + plan.roles.member.extent
             self.wave = var("wave", "int32", 0, waves - 1)
             self.emitter.paired |= {
                 self.registers[tile.value].buffer

@@ -5,9 +5,9 @@ from __future__ import annotations
 import itertools
 import operator
 
-from memhammer.ir import intrinsics, ops
-from memhammer.ir.expr import Buffer, Expr, const
-from memhammer.ir.stmt import Body, Effect, If, Let, statements
+from memhammer.ir import dtypes, intrinsics, ops
+from memhammer.ir.expr import Buffer, Expr, const, var_like
+from memhammer.ir.stmt import Body, Effect, If, Let, statements, substituted
 from memhammer.lower.context import Context
 from memhammer.lower.evaluate import scalar
 from memhammer.plan import Plan, wgmma
@@ -22,14 +22,18 @@ def launched_waves(plan: Plan, wave: Expr) -> list[Let]:
     units = plan.threads.units
     steps = itertools.accumulate((unit.extent for unit in units), operator.mul, initial=1)
     lets = [Let(unit, wave // step % unit.extent) for unit, step in zip(units, steps, strict=False)]
-    return [*lets, Let(plan.roles.producers.units[0], wave % wgmma.WAVES)]
+    own = (*plan.roles.producers.units, plan.roles.member)
+    return [*lets, *(Let(index, wave % index.extent) for index in own)]
 
 
 def cohorts(plan: Plan) -> list[int]:
     """The sizes of the groups of waves that wait for each other."""
     waves, turns = plan.threads.count // plan.arch.wave, _takes_turns(plan.body)
     own = [wgmma.WAVES] * (waves // wgmma.WAVES) if turns else [waves]
-    return [*own, wgmma.WAVES] if plan.roles else own * turns
+    if not plan.roles:
+        return own * turns
+    copying = plan.roles.producers.units[0].extent
+    return [*own, *filter(None, (copying, wgmma.WAVES - copying))]
 
 
 def _takes_turns(body: Body) -> bool:
@@ -66,6 +70,20 @@ def write_count(context: Context, step: RunningCount) -> None:
     added = ops.binary("max", scalar(context, step.step, step.site), 0) % period
     emitter.write(counter, (step.var + ops.cast(added, "int32")) % period)
     emitter.save({counter.value})
+
+
+def afresh(context: Context, body: Body) -> Body:
+    """The body with its own copies of the lane and the launch's scalars. What it computes from
+    those then stays inside it: hoisted out of a loop, it would take registers that no role has."""
+    lane, scalars = context.threads.lane, context.plan.kernel.launch_scalars
+    used = {name for stmt in statements(body) for expr in stmt.exprs() for name in expr.vars}
+    indices = sorted(
+        (x for x in used & scalars if x.dtype in dtypes.INDEX_TYPES), key=lambda x: x.serial
+    )
+    values = {name: ops.call(intrinsics.AFRESH, name.dtype, name) for name in indices}
+    values[lane] = ops.call(intrinsics.SHUFFLE, "int32", lane, lane) % lane.extent
+    copies = {name: var_like(name.value, name) for name in values}
+    return *(Let(copies[name], value) for name, value in values.items()), *substituted(body, copies)
 
 
 def _warpgroup(context: Context) -> tuple[Expr, int]:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from memhammer.frontend import Phase
 from memhammer.ir import intrinsics, ops
-from memhammer.ir.expr import Buffer, Expr, const, var_like
+from memhammer.ir.expr import Buffer, Expr, const
 from memhammer.ir.rewrite import substitute
 from memhammer.ir.stmt import (
     Alloc,
@@ -21,9 +21,8 @@ from memhammer.ir.stmt import (
     Store,
     While,
     statements,
-    substituted,
 )
-from memhammer.lower import boxes, roles, stores
+from memhammer.lower import boxes, messages, roles, stores
 from memhammer.lower.context import Context
 from memhammer.lower.direct import copy_in_lane_order
 from memhammer.lower.evaluate import Evaluator, moves_with, scalar
@@ -33,9 +32,13 @@ from memhammer.plan.direct import direct_copy
 from memhammer.plan.effects import effects
 from memhammer.plan.steps import (
     Ahead,
+    Draw,
     Mbarrier,
     Position,
+    Post,
     Product,
+    Receive,
+    Reread,
     Role,
     RunningCount,
     Sync,
@@ -47,8 +50,12 @@ Chosen = Sequence[tuple[Work, Variant]]
 
 
 def write_body(context: Context, body: Body) -> None:
+    emitted, last_part = context.emitter.body, None
     for stmt in body:
+        last_part = len(emitted) if isinstance(stmt, Reread) else last_part
         _write(context, stmt)
+    if last_part is not None:
+        emitted[last_part:] = roles.afresh(context, tuple(emitted[last_part:]))
     ended = [s.buffer for s in body if isinstance(s, Alloc) and s.buffer.in_registers]
     context.emitter.forget({context.registers[tile].buffer for tile in ended})
 
@@ -76,14 +83,19 @@ def _write(context: Context, stmt: Stmt) -> None:
             _take_lookups(context, stmt)
         case Ahead() if stmt.boxes:
             _write_boxes(context, stmt)
+        case Ahead() if stmt.full and stmt.position.is_const:  # made once, perhaps inside a loop
+            (body,) = emitter.branches(
+                lambda: _write(context, dataclasses.replace(stmt, full=None))
+            )
+            emitter.body += roles.afresh(context, body)
         case Ahead():
             bindings = {stmt.index: stmt.position}
             _by_variant(
                 context, stmt.works, bindings, functools.partial(_write_ahead, context, stmt)
             )
-        case Sync(intrinsics.BARRIER | intrinsics.TURN_PASS, int(in_flight)):
+        case Sync(intrinsics.BARRIER, int(in_flight)):
             emitter.effect(intrinsics.COUNTED_BARRIER, in_flight)
-        case Sync(intrinsics.TURN_WAIT | intrinsics.TURN_PASS):
+        case Sync(intrinsics.TURN_WAIT | intrinsics.TURN_PASS, None):
             roles.write_turn(context, stmt.name)
         case Sync(intrinsics.BARRIER | intrinsics.GLOBAL_BARRIER) if context.only_consumers:
             roles.write_consumers_barrier(context, stmt.name)
@@ -100,6 +112,14 @@ def _write(context: Context, stmt: Stmt) -> None:
             roles.write_mbarrier(context, stmt)
         case Role():
             _write_role(context, stmt)
+        case Draw():
+            messages.draw(context, stmt)
+        case Post():
+            messages.post(context, stmt)
+        case Reread():
+            messages.reread(context, stmt.message)
+        case Receive():
+            messages.receive(context, stmt.message)
         case RunningCount():
             roles.write_count(context, stmt)
         case Position(index, position):
@@ -123,6 +143,8 @@ def _write_control(context: Context, stmt: For | While | If) -> None:
         return
     changing = _registers(context, [stmt], written=True) | set(context.holders.values())
     (body,) = emitter.branches(*builders, changing=changing)
+    if not context.only_consumers and any(isinstance(s, Draw | Receive) for s in stmt.body):
+        body = roles.afresh(context, body)
     emitter.emit(
         For(stmt.var, test, body=body) if isinstance(stmt, For) else While(test, body=body)
     )
@@ -238,13 +260,7 @@ def _write_boxes(context: Context, step: Ahead) -> None:
             functools.partial(boxes.copy_boxes, context, step, work),
             functools.partial(_write_ahead, context, step, [(work, work.variants[-1])]),
         )
-        # Hoisted out of the loop, this rare path's addresses would fill the producers' registers.
-        lane = context.threads.lane
-        copies = {x: var_like(x.value, x) for x in (lane, *box.stride.vars) if x.dtype == "int32"}
-        own = {x: ops.call(intrinsics.SHUFFLE, "int32", x, lane) for x in copies}
-        own[lane] %= lane.extent
-        lets = (Let(copies[x], own[x]) for x in sorted(copies, key=lambda x: x.serial))
-        by_lanes = (*lets, *substituted(by_lanes, copies))
+        by_lanes = roles.afresh(context, by_lanes)
         usable = ops.all_of([boxes.can_copy(box), inside])
         emitter.emit(If(usable, by_lanes, body=by_boxes))
 

@@ -11,7 +11,7 @@ from memhammer.errors import CompileError, CompileWarning
 from memhammer.frontend import Kernel, Nest
 from memhammer.ir.expr import Buffer
 from memhammer.ir.stmt import Alloc, Body, Control, For, Jump, Stmt, While, rewrite, statements
-from memhammer.plan import boxes, consumers, hints, lds, shared, wgmma
+from memhammer.plan import boxes, consumers, hints, lds, resident, shared, wgmma
 from memhammer.plan.barriers import Barriers, with_tests_inside
 from memhammer.plan.conversions import Conversions
 from memhammer.plan.effects import effects
@@ -23,7 +23,7 @@ from memhammer.plan.partial_sums import find_partial_sums
 from memhammer.plan.pipeline import Pipelines, expose_copies
 from memhammer.plan.products import with_guards_in_factors
 from memhammer.plan.rescaling import with_skip
-from memhammer.plan.roles import CannotProduce
+from memhammer.plan.roles import CannotProduce, Producers
 from memhammer.plan.spare_lds import improved_kernels
 from memhammer.plan.steps import Plan, Product, RegisterTile, SharedTile, Work
 from memhammer.plan.threads import Threads
@@ -85,16 +85,18 @@ def _plan(kernel: Kernel, arch: Arch) -> Plan:
     body = rewrite(body, lambda stmt: [works[stmt] if isinstance(stmt, Nest) else stmt])
     depths = {work: nests[nest] for nest, work in works.items()}
 
-    def scheduled(body: Body, with_roles: bool) -> Plan:
-        pipelines = Pipelines(dealer, with_roles)
+    def scheduled(kernel: Kernel, body: Body, producers: Producers | None) -> Plan:
+        own = conversions.scratch | (resident.divided_tiles(body, threads) if producers else set())
+        pipelines = Pipelines(dealer, producers)
         body, roles = pipelines.build(body), None
         tiles, lds_bytes = _shared_tiles(body, inner, depths, pipelines)
-        body = Barriers(body, tiles, conversions.scratch, kernel).place(body)
+        body = Barriers(body, tiles, own, kernel).place(body)
         if wgmmas:
             body = rewrite(body, lambda stmt: hints.published(stmt, wgmmas, pipelines))
             if producers := pipelines.producers:
                 panelled = {tile: tiles[tile] for w in wgmmas for tile in shared.read_directly(w)}
                 body = rewrite(body, lambda s: boxes.with_boxes(s, panelled, kernel.launch_scalars))
+                body = boxes.without_lookups(body)
                 roles = consumers.share_registers(wgmmas, producers, arch, lds_bytes)
                 body = consumers.overlapped(producers.split(body), wgmmas, threads, roles)
             body = wgmma.place_waits(body, bool(roles) or wgmma.all_fit_at_once(wgmmas, threads))
@@ -106,11 +108,14 @@ def _plan(kernel: Kernel, arch: Arch) -> Plan:
         placed = body, registers, tiles, lds_bytes
         return Plan(kernel, arch, threads, *placed, notes, kernel.warnings, roles)
 
+    plan = None
     if wgmmas and threads.count + wgmma.WAVES * arch.wave <= arch.max_threads:
         # The producers' tiles share no memory with others, so LDS too may rule them out.
         with contextlib.suppress(CannotProduce, CompileError):
-            return scheduled(body, with_roles=True)
-    return scheduled(body, with_roles=False)
+            plan = scheduled(kernel, body, Producers(threads, resident=False))
+            if resident.would_gain(plan) and (tasks := resident.as_tasks(kernel, body, dealer)):
+                plan = scheduled(*tasks, Producers(threads, resident=True))
+    return plan or scheduled(kernel, body, None)
 
 
 def _shared_tiles(

@@ -24,7 +24,7 @@ from memhammer.ir.stmt import (
 )
 from memhammer.plan.effects import effects
 from memhammer.plan.lds import tile_bytes
-from memhammer.plan.steps import Ahead, SharedTile, Sync, Work
+from memhammer.plan.steps import Ahead, Receive, SharedTile, Sync, Work
 
 _STRENGTH = (None, intrinsics.WAVE_SYNC, intrinsics.BARRIER, intrinsics.GLOBAL_BARRIER)
 
@@ -134,6 +134,8 @@ class Barriers:
     def _block(self, body: Body, state: _State, scope: _Scope) -> tuple[Body, _State]:
         result: list[Stmt] = []
         for stmt in body:
+            if isinstance(stmt, Receive):  # tasks are workgroups, which nothing orders
+                state = frozenset(touch for touch in state if touch.buffer.scope != "global")
             touches = self._touches(stmt, scope)
             name, buffer = self._needed(state, touches)
             if isinstance(stmt, Sync) and stmt.name == intrinsics.COPY_WAIT:

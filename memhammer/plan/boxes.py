@@ -14,7 +14,7 @@ from memhammer.ir import dtypes, ops
 from memhammer.ir.expr import Buffer, Expr, const, terms, var, widened
 from memhammer.ir.offsets import global_offset
 from memhammer.ir.rewrite import join_digits, substitute, walk
-from memhammer.ir.stmt import Stmt
+from memhammer.ir.stmt import Body, If, Stmt, rewrite, statements
 from memhammer.plan import wgmma
 from memhammer.plan.edges import throughout
 from memhammer.plan.steps import Ahead, Box, SharedTile, Variant, Work
@@ -34,6 +34,21 @@ def with_boxes(stmt: Stmt, panelled: Mapping[Buffer, SharedTile], scalars: Set[E
         if work.nest.buffer in panelled
     }
     return [dataclasses.replace(stmt, boxes={work: box for work, box in found.items() if box})]
+
+
+def without_lookups(body: Body) -> Body:
+    """Copies by boxes read their few table entries themselves, so none need be held ahead."""
+    issues = [s for s in statements(body) if isinstance(s, Ahead) and s.full and s.lookups]
+    if any(work not in step.boxes for step in issues for work in step.works):
+        return body
+    boxed = {work for step in issues for work in step.works}
+
+    def change(stmt: Stmt) -> list[Stmt]:
+        if not isinstance(stmt, Ahead) or boxed.isdisjoint(stmt.works):
+            return [] if isinstance(stmt, If) and not (stmt.body or stmt.otherwise) else [stmt]
+        return [dataclasses.replace(stmt, lookups=frozenset())] if stmt.full else []
+
+    return rewrite(body, change)
 
 
 def _box(variant: Variant, tile: SharedTile, scalars: Set[Expr]) -> Box | None:
@@ -81,7 +96,8 @@ def _with_edge(box: Box | None, work: Work) -> Box | None:
         present = join_digits(right - left + int(guard.op == "le")) + widened(box.down)
         others = [throughout(other, nest) for other in guards if other is not guard]
         if present.vars.isdisjoint((box.down, box.along)) and all(others):
-            condition = ops.all_of(filter(None, others))
+            some = [ops.lt(const(0, "int64"), present)] * bool(box.source.buffers)
+            condition = ops.all_of([*filter(None, others), *some])
             return dataclasses.replace(box, present=present, condition=condition)
     return box
 

@@ -36,14 +36,15 @@ def _for_overlap(products: list[Product], threads: Threads) -> int:
 def share_registers(products: list[Product], waves: Producers, arch: Arch, lds_bytes: int) -> Roles:
     """As many resident workgroups as LDS and the consumers' tiles allow."""
     consumers, producers = waves.consumers, waves.threads
-    unit, count = capacity(arch), consumers.count + producers.count
+    unit, count = capacity(arch), consumers.count + wgmma.WAVES * arch.wave
     resident = min(unit.lds_bytes // (lds_bytes + unit.lds_reserved), _REGISTER_FILE // count // 64)
     options = []
     for workgroups in range(max(resident, 1), 0, -1):
         start = min(_REGISTER_FILE // (workgroups * count) // _STEP * _STEP, _MOST_REGISTERS)
         for few in _FOR_PRODUCERS:
-            left = (start * count - few * producers.count) // consumers.count // _STEP * _STEP
-            options.append(Roles(producers, start, few, min(left, _MOST_REGISTERS)))
+            left = (start * count - few * (count - consumers.count)) // consumers.count
+            shares = start, few, min(left // _STEP * _STEP, _MOST_REGISTERS)
+            options.append(Roles(producers, waves.member, workgroups, *shares))
     # ptxas wants one instruction's operands to fit the registers of the launch.
     widest = max(_registers([product.nest.buffer], consumers) for product in products)
     options = [o for o in options if o.launch_registers >= min(widest, _WIDEST_WGMMA) + 4]
@@ -54,10 +55,7 @@ def share_registers(products: list[Product], waves: Producers, arch: Arch, lds_b
     if most.consumer_registers < min(sums, _REGISTER_FILE // consumers.count, _MOST_REGISTERS):
         raise CannotProduce
     wanted, spare = _for_overlap(products, consumers), _BETWEEN_PRODUCTS * (len(products) > 1)
-    alone = options[-1].launch_registers
-    fitting = (
-        o for o in options if o.consumer_registers >= wanted + spare * (o.launch_registers < alone)
-    )
+    fitting = (o for o in options if o.consumer_registers >= wanted + spare * (o.resident > 1))
     return next(fitting, most)
 
 

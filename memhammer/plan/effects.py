@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from memhammer.ir.expr import Buffer
 from memhammer.ir.stmt import Stmt, buffers_read, buffers_written
-from memhammer.plan.steps import Ahead, Mbarrier, Sync, Work
+from memhammer.plan.steps import Ahead, Mbarrier, Post, Receive, Sync, Work
 
 
 def effects(*stmts: Stmt) -> set[tuple[Buffer, bool]]:
@@ -18,6 +18,9 @@ def effects(*stmts: Stmt) -> set[tuple[Buffer, bool]]:
             found |= {effect for effect in inner if stmt.kind == "issue" or not effect[1]}
         elif isinstance(stmt, Mbarrier):
             found |= {(stmt.mbarriers, False), *((tile, True) for tile in stmt.tiles)}
+        elif isinstance(stmt, Post | Receive):
+            tiles = (tile for scalar in stmt.message.scalars for tile in scalar.buffers)
+            found |= {(tile, isinstance(stmt, Receive)) for tile in tiles}
         elif isinstance(stmt, Sync):
             found |= {(buffer, True) for buffer in stmt.buffers}
         else:

@@ -74,9 +74,9 @@ def _reads_ahead(nest: Nest, loop: For) -> bool:
 
 
 class Pipelines:
-    def __init__(self, dealer: Dealer, with_roles: bool) -> None:
+    def __init__(self, dealer: Dealer, producers: Producers | None) -> None:
         self.dealer, self.arch, self.threads = dealer, dealer.arch, dealer.threads
-        self.producers = Producers(self.threads) if with_roles else None
+        self.producers = producers
         self.direct: set[Buffer] = set()  # tiles that the chip fills by itself
         self.rings: dict[Buffer, tuple[int, Expr]] = {}  # slots, and the index that picks one
         self.notes: list[str] = []

@@ -31,22 +31,16 @@ from memhammer.ir.stmt import (
 from memhammer.plan import wgmma
 from memhammer.plan.effects import effects
 from memhammer.plan.rings import Ring
-from memhammer.plan.steps import Ahead, Mbarrier, Role, RunningCount, Sync, Work
+from memhammer.plan.steps import Ahead, Mbarrier, Receive, Role, RunningCount, Sync, Work
 from memhammer.plan.streams import ahead
 from memhammer.plan.threads import Threads
 
-_KEEP = "keep"  # no instruction: it only extends the lives of its buffers
+_KEEP = "keep"  # no instruction: it only extends the life of its buffer
 _ALL_JUMPS = frozenset({"break", "continue", "exit"})
 
 
 class CannotProduce(Exception):
     """The copies depend on what only the consumers know, or those cannot spare the registers."""
-
-
-def producer_threads(consumers: Threads) -> Threads:
-    """One warpgroup, the least that can give its registers away."""
-    wave = var("producer", "int32", 0, wgmma.WAVES - 1)
-    return Threads({"threadIdx.x": consumers.lane, "threadIdx.y": wave}, False, consumers.wave)
 
 
 @dataclass(frozen=True)
@@ -78,8 +72,17 @@ class _Channel:
 class Producers:
     """Builds the rings of one kernel, and keeps what its start must set up."""
 
-    def __init__(self, consumers: Threads) -> None:
-        self.consumers, self.threads = consumers, producer_threads(consumers)
+    def __init__(self, consumers: Threads, resident: bool) -> None:
+        """They are one warpgroup, the least that can give its registers away. In a `resident`
+        workgroup, half of them copy, and the next wave searches for tasks."""
+        self.consumers, self.member = consumers, var("member", "int32", 0, wgmma.WAVES - 1)
+        wave = var("producer", "int32", 0, wgmma.WAVES // (1 + resident) - 1)
+        self.threads = dataclasses.replace(
+            consumers, indices={"threadIdx.x": consumers.lane, "threadIdx.y": wave}
+        )
+        self.wanted = (
+            Buffer("search_mbarriers", "uint64", (const(2),), "shared") if resident else None
+        )
         self.channels: list[_Channel] = []
 
     def ring(
@@ -126,6 +129,12 @@ class Producers:
             body += [step for at, step in waits if at == i]
             body += [stmt, *(step for at, step in releases if at == i)]
         fills += ahead("lookup", works, loop, loop.var + 1)
+        if self.wanted:
+            # Any earlier, and a workgroup would hold a task that an idle one could have had.
+            late = ops.eq(loop.var, ops.binary("max", loop.extent - loop.stages - 1, 0))
+            ask = Mbarrier(intrinsics.MBARRIER_ARRIVE, self.wanted, const(0), const(0))
+            produce.append(dataclasses.replace(ask, only_if=ops.le(loop.extent, 0)))
+            fills.insert(0, dataclasses.replace(ask, only_if=late))
         produce.append(dataclasses.replace(loop, body=tuple(fills), stages=1))
         before += [Role(produces=True, body=tuple(produce), site=loop.site), *arrive]
         return Ring(before, body, []), position
@@ -152,21 +161,42 @@ class Producers:
                     arrivals=(self.threads.count, waves),
                 )
             )
+        copying = self.threads.units[0].extent
+        if self.wanted:
+            started = Mbarrier(intrinsics.MBARRIER_INIT, self.wanted, arrivals=(copying, 1))
+            setup += [Alloc(self.wanted), started]
+        for message in (stmt.message for stmt in statements(body) if isinstance(stmt, Receive)):
+            tile, mbarriers, arrivals = message.tile, message.mbarriers, (1, waves + copying)
+            setup += [Alloc(tile), Alloc(mbarriers)]
+            setup += [
+                Mbarrier(intrinsics.MBARRIER_INIT, mbarriers, tiles=(tile,), arrivals=arrivals)
+            ]
         # A fast wave must not reuse the mbarriers' memory while a slow one still arrives there.
-        kept = tuple(channel.mbarriers for channel in self.channels)
-        return (*setup, Sync(intrinsics.BARRIER), *body, Sync(_KEEP, buffers=kept))
+        kept = (s.buffer for s in setup if isinstance(s, Alloc) and s.buffer not in tiles)
+        return (*setup, Sync(intrinsics.BARRIER), *body, *(Mbarrier(_KEEP, b) for b in kept))
+
+    def _search(self, receive: Receive) -> For:
+        assert self.wanted
+        round_ = receive.message.round
+        asked = Mbarrier(intrinsics.MBARRIER_WAIT, self.wanted, const(0), 1 - round_ % 2)
+        return For(round_, const(round_.hi), body=(asked, *receive.search))
 
     def split(self, body: Body) -> Body:
         """The setup that `with_setup` put first, and then a program for each role."""
         start = next(i + 1 for i, stmt in enumerate(body) if isinstance(stmt, Sync))
-        rest = body[start:-1]
+        rest = tuple(s for s in body[start:] if not (isinstance(s, Mbarrier) and s.name == _KEEP))
         written = {buffer for buffer, writes in effects(*statements(rest)) if writes}
         produce = _Slice(frozenset(self.consumers.units), written).of(rest)
         consume = rewrite(rest, lambda stmt: [] if isinstance(stmt, Role) else [stmt])
         drain = (Sync(intrinsics.COPY_COMMIT), Sync(intrinsics.COPY_WAIT, 0))
+        produce += drain
+        for receive in (stmt for stmt in statements(rest) if isinstance(stmt, Receive)):
+            copying = self.threads.units[0].extent
+            searches = If(ops.eq(self.member, copying), body=(self._search(receive),))
+            produce = (If(ops.lt(self.member, copying), (searches,), body=produce),)
         return (
             *body[:start],
-            Role(produces=True, body=(*produce, *drain)),
+            Role(produces=True, body=produce),
             Role(produces=False, body=consume),
         )
 
@@ -200,6 +230,9 @@ class _Slice:
         match stmt:
             case Role():
                 return self._need(*stmt.body)
+            case Receive(message):
+                self.needed |= {buffer for expr in message.scalars for buffer in expr.buffers}
+                return (stmt,)
             case Phase():
                 return self.of(stmt.body, jumps)
             case If():
@@ -230,7 +263,9 @@ class _Slice:
     def _matters(self, stmt: Stmt, jumps: frozenset[str]) -> bool:
         if isinstance(stmt, Work):
             return stmt.nest.buffer in self.needed
-        return isinstance(stmt, Role) or (isinstance(stmt, Jump) and stmt.kind in jumps & {"exit"})
+        return isinstance(stmt, Role | Receive) or (
+            isinstance(stmt, Jump) and stmt.kind in jumps & {"exit"}
+        )
 
     def _need(self, *stmts: Stmt) -> Body:
         for stmt in statements(stmts):

@@ -183,6 +183,48 @@ class RunningCount(Stmt):
 
 
 @dataclass(frozen=True, eq=False)
+class Message:
+    """What a resident workgroup's waves are told in each round: whether there is a task, and the
+    scalars that describe it."""
+
+    round: Expr
+    found: Expr
+    scalars: tuple[Expr, ...]  # names, and elements of register tiles that have only one
+    tile: Buffer
+    mbarriers: Buffer
+
+
+@dataclass(frozen=True, eq=False)
+class Draw(Stmt):
+    """`var` is the number of a task that no other workgroup has had, or else `tasks`."""
+
+    var: Expr
+    earlier: Expr  # draws by this workgroup
+    tasks: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Post(Stmt):
+    message: Message
+    found: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Receive(Stmt):
+    """Sets the message's scalars. A wave of its own runs `search`, which posts them."""
+
+    message: Message
+    search: Body
+
+
+@dataclass(frozen=True, eq=False)
+class Reread(Stmt):
+    """Consumers read the message's names again and free it, so no loop has to hold them."""
+
+    message: Message
+
+
+@dataclass(frozen=True, eq=False)
 class Position(Stmt):
     """The steps after this one belong to the iteration in which `index` is `position`."""
 
@@ -195,6 +237,8 @@ class Roles:
     """Waves that a kernel has beside the program's own, and each thread's registers."""
 
     producers: Threads
+    member: Expr  # a wave's place in their warpgroup, of which some may not copy
+    resident: int  # workgroups on a multiprocessor
     launch_registers: int
     producer_registers: int
     consumer_registers: int

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from memhammer.runtime import drivers, tensor_maps
+from memhammer.runtime import drivers, resident, tensor_maps
 from memhammer.runtime.image import Dim3, Image
 from memhammer.runtime.signature import GRID_LIMITS, Param
 from memhammer.runtime.tensors import item_size
@@ -104,6 +104,13 @@ class Kernel:
         self.driver, self.device, self.stream_of = drivers.driver(), device, _stream_getter()
         self.context, self.function = _load(image.binary, self.name, image.dynamic_lds, device)
         params = (*image.signature.params, *image.signature.symbols)
+        self.counters = None
+        if image.signature.resident:
+            import torch
+
+            self.units = torch.cuda.get_device_properties(device).multi_processor_count
+            self.counters = resident.counters_of(self.function.value)
+            params += (Param("counter", "int32"),)
         self.layout, self.maps_for = argument_layout(params), None
         if image.signature.tensor_maps:
             self.maps_for = tensor_maps.tensor_maps_of(image.signature)
@@ -127,13 +134,24 @@ class Kernel:
 
     def bind(self, grid: Dim3, values: Sequence[Any], stream: int, memory: Any = None) -> Bound:
         """With no `memory` lent, the launch has its own, and any thread may run it at any time."""
+        if not (counters := self.counters):
+            return self.name, self._bind(grid, values, stream, memory)
+
+        def with_counter(number: int, memory: Any = None) -> drivers.Launch:
+            size = grid[0] if number == resident.NONE else min(grid[0], self.units)
+            return self._bind((size, 1, 1), (*values, number), stream, memory)
+
+        eager = with_counter(counters.of_stream(stream), memory)
+        return self.name, lambda: (
+            with_counter(counters.unused()) if resident.is_capturing(stream) else eager
+        )()
+
+    def _bind(self, grid: Dim3, values: Sequence[Any], stream: int, memory: Any) -> drivers.Launch:
         buffer, extra = memory or _arguments(self.layout.size)
         if self.maps_for:
             values = (*values, self.maps_for(values))
         self.layout.pack_into(buffer, 0, *values)
-        return self.name, self.driver.bind(
-            self.function, grid + self.tail, stream, extra, self.early
-        )
+        return self.driver.bind(self.function, grid + self.tail, stream, extra, self.early)
 
     def run(self, launches: Sequence[Bound]) -> None:
         """Launches of any kernels on this one's device."""

@@ -38,6 +38,7 @@ class Signature:
     grid: tuple[Formula, ...]
     early: bool = False  # the kernel itself waits for the stream, so it may be launched early
     tensor_maps: tuple[tuple[Formula, int, int], ...] = ()  # a box's stride, rows and width
+    resident: bool = False  # a few workgroups can do the whole grid's work; see `resident.py`
 
     @staticmethod
     def from_json(data: Mapping[str, Any]) -> Signature:
@@ -46,11 +47,19 @@ class Signature:
         )
         assumptions, grid = tuple(data["assumptions"]), tuple(data["grid"])
         maps = tuple(map(tuple, data.get("tensor_maps", ())))
-        return Signature(params, symbols, assumptions, grid, data.get("early", False), maps)
+        return Signature(
+            params,
+            symbols,
+            assumptions,
+            grid,
+            data.get("early", False),
+            maps,
+            data.get("resident", False),
+        )
 
     def to_json(self) -> dict[str, Any]:
         """Optional keys are left out where they say nothing."""
-        optional = ("early", "tensor_maps")
+        optional = ("early", "tensor_maps", "resident")
         return {key: value for key, value in asdict(self).items() if value or key not in optional}
 
     @functools.cached_property

@@ -14,7 +14,7 @@ from memhammer.ir.expr import Buffer
 from memhammer.ir.lowered import Frame, memory_written
 from memhammer.ir.probes import probes_of
 from memhammer.ir.stmt import Function
-from memhammer.sim.handovers import run_cohorts
+from memhammer.sim.handovers import resident_groups, run_cohorts
 from memhammer.sim.machine import Machine
 from memhammer.sim.memory import GlobalBuffer, SharedMemory
 from memhammer.sim.probes import ProbeLog
@@ -36,6 +36,8 @@ def run(function: Function, arch: Arch, grid: Sequence[int], args: Sequence[Any]
             memory[param] = GlobalBuffer(arg, param in written)
         else:
             scalars[param] = np.array([arg])
+    if frame.is_resident:
+        grid = resident_groups(grid[0]), 1, 1
     step = max(min(_THREADS_AT_ONCE // frame.threads, _LDS_AT_ONCE // max(frame.lds_bytes, 1)), 1)
     groups, conflicts = range(math.prod(grid)), 0
     hands_over = frame.cohorts or frame.calls(intrinsics.MBARRIER_INIT)

@@ -71,6 +71,11 @@ class _Wait:
         return np.asarray(self.meeting.phases == self.phases)
 
 
+def resident_groups(tasks: int) -> int:
+    """So few that each has several tasks."""
+    return -(-tasks // 3)
+
+
 class CohortMachine(Machine):
     shared: CohortMemory
     scheduler: Scheduler
@@ -88,14 +93,15 @@ class CohortMachine(Machine):
                 orders = args[2].value if name == intrinsics.NAMED_BARRIER else None
                 for number in np.unique(numbers[mask]):
                     self._barrier(int(number), args[1].value, orders, mask & (numbers == number))
-            case intrinsics.COPY_WAIT | intrinsics.COUNTED_BARRIER:
+            case intrinsics.COPY_WAIT | intrinsics.COUNTED_BARRIER | intrinsics.TURN_PASS:
                 self._catch_up(mask)
                 super()._effect(name, args, mask)
             case intrinsics.COPY_BOX:
                 self._copy_box(mask, *args[1:])
             case intrinsics.SET_REGISTERS:
                 what = "registers are set by whole warpgroups"
-                self.threads.check_together(mask, background.WARPGROUP_THREADS, what)
+                size = min(background.WARPGROUP_THREADS, self.threads.per_group)
+                self.threads.check_together(mask, size, what)
             case _ if name in MBARRIER_STEPS:
                 for meeting, access, here in self._mbarriers(
                     args[0], mask, name != intrinsics.MBARRIER_INIT
@@ -107,6 +113,12 @@ class CohortMachine(Machine):
     def _call(self, name: str, args: Sequence[Expr], mask: Mask) -> Array:
         if name == intrinsics.HAS_TENSOR_MAPS:
             return np.ones(1, bool)
+        if name == intrinsics.AFRESH:
+            return self._value(args[0], mask)
+        if name == intrinsics.DRAW_TASK:
+            rounds, tasks = (self._value(arg, mask).astype(np.int64) for arg in args)
+            task = self.threads.group_number + rounds * resident_groups(int(tasks[0]))
+            return np.asarray(np.minimum(task, tasks), np.int32)
         return super()._call(name, args, mask)
 
     def _release(self, groups: Array) -> Array:

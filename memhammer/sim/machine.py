@@ -222,7 +222,7 @@ class Machine:
                     for access, kept in (background.only(read, job.mask) for read in job.reads):
                         if kept.any():
                             self.shared.read(access, by_all=True)
-            case intrinsics.COUNTED_BARRIER:
+            case intrinsics.COUNTED_BARRIER | intrinsics.TURN_PASS:
                 self.copies.wait_for_older(mask, args[0].value)
                 self._effect(intrinsics.BARRIER, (), mask)
             case intrinsics.ACTIVE_SYNC:

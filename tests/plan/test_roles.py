@@ -7,13 +7,15 @@ import re
 import numpy as np
 import pytest
 import torch
+from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import memhammer as mh
-from memhammer import backend
+from memhammer import backend, kernels
 from memhammer.compiler import start_build
 from memhammer.ir import ops
 from memhammer.ir.stmt import Effect, rewrite
 from memhammer.ir.write import write_function
+from memhammer.runtime.resident import COUNTERS, NONE, Counters
 from tests.plan import test_wgmma
 from tests.support import emulator, parse, simulated
 
@@ -77,6 +79,23 @@ def chain(
 FROM_SHARED = """known = T.sblock_alloc_buffer((1,), "int32", scope="shared")
                     known[0] = lengths[b, task]
                     length: T.let = known[0]"""
+IN_A_LOOP = """\
+    for b in T.thread_binding(2, thread="blockIdx.x"):
+        for wave in T.thread_binding(8, thread="threadIdx.y"):
+            for task in range(2):
+"""
+# Each task is a workgroup, and every other workgroup has none.
+IN_THE_GRID = """\
+    for b in T.thread_binding(2, thread="blockIdx.x"):
+        for by in T.thread_binding(4, thread="blockIdx.y"):
+            if by % 2 == 1:
+                continue
+            task = by // 2
+            found = T.int64(0)
+            for part in range(T.min(by + 2, 2)):
+                found += T.int64((lengths[b, task] + part) // 2)
+            for wave in T.thread_binding(8, thread="threadIdx.y"):
+"""
 LENGTHS = ((330, 64), (0, 200))
 
 
@@ -88,6 +107,12 @@ def chain(stages, length="length: T.let = lengths[b, task]"):
 @functools.cache
 def built(arch, stages):
     return start_build(chain(stages), arch)
+
+
+@functools.cache
+def resident():
+    text = CHAIN.format(stages=2, length="length: T.let = T.int32(found)")
+    return start_build(parse(text.replace(IN_A_LOOP, IN_THE_GRID)), "sm_90a")
 
 
 def problem(lengths=LENGTHS, pitch=32):
@@ -126,14 +151,29 @@ def check(func, arch, launcher=None, **options):
         ("sm_90a", 2, ("set_registers", "copy_box", "named_arrive", 'wgmma_wait", 1')),
         ("sm_90a", 3, ("copy_box", "schedule_fence")),
         ("gfx950", 3, ('counted_barrier", 1',)),
-        ("gfx950", 5, ('counted_barrier", 1', 'counted_barrier", 2', "cohorts")),
-        ("gfx942", 5, ("counted_barrier", "cohorts")),
+        ("gfx950", 5, ('turn_pass", 1', 'turn_pass", 2')),
+        ("gfx942", 5, ("turn_pass",)),
     ],
 )
 def test_tasks_of_different_lengths(arch, stages, steps):
     lowered = built(arch, stages).lowered
     assert all(map(lowered.script().count, steps))
     assert check(lowered, arch).lds_conflicts == 0
+
+
+def test_resident_workgroups_take_one_task_after_another():
+    assert resident().signature.resident
+    assert check(resident().lowered, "sm_90a").grid == (8, 1, 1)
+    assert "atom." not in backend.llvm_text(resident().function, resident().chip)
+
+
+def test_launches_that_may_overlap_have_counters_of_their_own():
+    counters = Counters()
+    taken = [counters.of_stream(stream) for stream in (0, 77, 0)]
+    taken += [counters.unused() for _ in range(COUNTERS)]
+    assert taken[0] == taken[2]
+    assert sorted(taken[1:-2]) == list(range(COUNTERS))
+    assert taken[-1] == counters.of_stream(78) == NONE
 
 
 def test_a_stride_that_no_tensor_map_holds():
@@ -205,9 +245,9 @@ def with_change(arch, stages, pattern, last):
         ("sm_90a", 2, "named_arrive", None, "not all waves reach|never comes"),
         ("sm_90a", 2, r"wgmma_wait\(1", 2, "before its wait"),
         ("gfx950", 3, r"counted_barrier\(1", 4, "asynchronous copy"),
-        ("gfx950", 5, "counted_barrier", 4, "asynchronous copy|race"),
+        ("gfx950", 5, "turn_pass", 4, "asynchronous copy|race"),
         ("gfx950", 5, "copy_wait", None, "asynchronous copy|race"),
-        ("gfx942", 5, "counted_barrier", None, "race|unwritten"),
+        ("gfx942", 5, "turn_pass", None, "race|unwritten"),
     ],
 )
 def test_a_missing_or_too_weak_wait_is_caught(arch, stages, pattern, last, fault):
@@ -231,3 +271,22 @@ def test_on_the_gpu(stages, pitch):
     args = [k if arg is args[1] else arg.cuda() for arg in args]
     mh.compile(chain(stages), mh.current_arch(k))(*args)
     assert torch.equal(args[-1].cpu(), want)
+
+
+@pytest.mark.gpu
+def test_resident_workgroups_on_several_streams_and_in_graphs():
+    """With more tasks than multiprocessors, two launches that shared a counter would lose some."""
+    q, k, v = torch.randn(3, 4, 16, 1024, 128, device="cuda", dtype=torch.bfloat16)
+    want = kernels.attention(q, k, v, is_causal=True)
+    torch.testing.assert_close(want, sdpa(q, k, v, is_causal=True), atol=2e-2, rtol=2e-2)
+    graphs, results = [torch.cuda.CUDAGraph() for _ in range(2)], []
+    for graph in graphs:
+        with torch.cuda.graph(graph):
+            results.append(kernels.attention(q, k, v, is_causal=True))
+    torch.cuda.synchronize()
+    for graph in graphs:
+        with torch.cuda.stream(torch.cuda.Stream()):
+            graph.replay()
+            results += [kernels.attention(q, k, v, is_causal=True) for _ in range(3)]
+    torch.cuda.synchronize()
+    assert all(torch.equal(result, want) for result in results)

@@ -38,6 +38,7 @@ from memhammer.ir.stmt import (
 
 _TRANSCENDENTAL = ("exp2", "log2", "sqrt", "rsqrt", "sin", "cos", intrinsics.RECIPROCAL)
 _EXCHANGES = (intrinsics.SHUFFLE, intrinsics.SHUFFLE_XOR)
+_PHASE_ENDS = (intrinsics.TURN_PASS, intrinsics.PRIORITY)
 _MOST_DEPTH = 32  # of what stays inside one instruction
 
 
@@ -101,6 +102,9 @@ class Graph:
         self._touches: dict[Buffer, list[Node]] = defaultdict(list)  # of register tiles
         self._branches: dict[Buffer, list[Node]] = defaultdict(list)  # the last that took the tile
         self._accesses: list[Node] = []  # since the last fence, and that fence
+        calls = (stmt.value.value for stmt in loop.body if isinstance(stmt, Effect))
+        self._alternates = intrinsics.TURN_PASS in calls
+        self._phase: list[Node] = []  # the end of the last one, if halves alternate
 
     @property
     def ending(self) -> list[Store]:
@@ -121,6 +125,8 @@ class Graph:
                 case Store(buffer, (index,), value) if buffer.scope == "shared":
                     index, value = self._value(index, values), self._value(value, values)
                     self._access(Kind.WRITE, Store(buffer, (index,), value), buffer, index)
+                case Effect(call) if self._alternates and call.value in _PHASE_ENDS:
+                    self._end_phase(stmt)
                 case Effect(call) if call.value == intrinsics.PRIORITY:
                     pass  # it marks off products, which no longer stand apart
                 case Effect(call) if call.value == intrinsics.COPY_IN_ORDER:
@@ -136,12 +142,18 @@ class Graph:
         exprs = [expr for stmt in statements(stmts) for expr in stmt.exprs()]
         names = sorted({name for expr in exprs for name in expr.vars}, key=lambda name: name.serial)
         makers = map(self._makers.get, names)
-        needs = list(dict.fromkeys([*filter(None, makers), *after]))
+        needs = list(dict.fromkeys([*filter(None, makers), *after, *self._phase]))
         node = Node(kind, stmts, cycles, needs, self.iterations - 1)
         for need in needs:
             need.users.append(node)
         self.nodes.append(node)
         return node
+
+    def _end_phase(self, stmt: Stmt) -> None:
+        """Nothing crosses it, as the other half then takes over the matrix pipe or gives it up."""
+        start = self.nodes.index(self._phase[0]) if self._phase else 0
+        end = self.add(Kind.FENCE, [stmt], 0, self.nodes[start:])
+        self._accesses, self._phase = [end], [end]
 
     def _value(self, expr: Expr, values: dict[Expr, Expr]) -> Expr:
         if expr in values or not expr.args:
