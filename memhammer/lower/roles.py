@@ -7,7 +7,7 @@ import operator
 
 from memhammer.ir import dtypes, intrinsics, ops
 from memhammer.ir.expr import Buffer, Expr, const, var_like
-from memhammer.ir.stmt import Body, Effect, If, Let, statements, substituted
+from memhammer.ir.stmt import Body, Effect, For, If, Let, statements, substituted
 from memhammer.lower.context import Context
 from memhammer.lower.evaluate import scalar
 from memhammer.plan import Plan, wgmma
@@ -73,15 +73,15 @@ def write_count(context: Context, step: RunningCount) -> None:
 
 
 def afresh(context: Context, body: Body) -> Body:
-    """The body with its own copies of the lane and the launch's scalars. What it computes from
-    those then stays inside it: hoisted out of a loop, it would take registers that no role has."""
-    lane, scalars = context.threads.lane, context.plan.kernel.launch_scalars
-    used = {name for stmt in statements(body) for expr in stmt.exprs() for name in expr.vars}
-    indices = sorted(
-        (x for x in used & scalars if x.dtype in dtypes.INDEX_TYPES), key=lambda x: x.serial
-    )
+    """The body with its own copies of the indices that it is given. What it computes from those
+    then stays inside it: hoisted out of a loop, it would take registers that no role has."""
+    lane, steps = context.threads.lane, list(statements(body))
+    used = {name for stmt in steps for expr in stmt.exprs() for name in expr.vars}
+    given = used - {stmt.var for stmt in steps if isinstance(stmt, Let | For)}
+    indices = sorted((x for x in given if x.dtype in dtypes.INDEX_TYPES), key=lambda x: x.serial)
     values = {name: ops.call(intrinsics.AFRESH, name.dtype, name) for name in indices}
-    values[lane] = ops.call(intrinsics.SHUFFLE, "int32", lane, lane) % lane.extent
+    if lane in values:  # which ptxas too would otherwise know
+        values[lane] = ops.call(intrinsics.SHUFFLE, "int32", lane, lane) % lane.extent
     copies = {name: var_like(name.value, name) for name in values}
     return *(Let(copies[name], value) for name, value in values.items()), *substituted(body, copies)
 

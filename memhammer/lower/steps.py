@@ -83,11 +83,10 @@ def _write(context: Context, stmt: Stmt) -> None:
             _take_lookups(context, stmt)
         case Ahead() if stmt.boxes:
             _write_boxes(context, stmt)
-        case Ahead() if stmt.full and stmt.position.is_const:  # made once, perhaps inside a loop
-            (body,) = emitter.branches(
-                lambda: _write(context, dataclasses.replace(stmt, full=None))
-            )
-            emitter.body += roles.afresh(context, body)
+        case Ahead() if stmt.full:
+            plain = functools.partial(_write, context, dataclasses.replace(stmt, full=None))
+            copies = _by_lanes(context, stmt, plain)
+            emitter.body += copies
         case Ahead():
             bindings = {stmt.index: stmt.position}
             _by_variant(
@@ -256,13 +255,20 @@ def _write_boxes(context: Context, step: Ahead) -> None:
         box = step.boxes[work]
         condition = box.condition if box.present else work.variants[0].condition
         inside = scalar(context, condition, work.site, bindings)
-        by_boxes, by_lanes = emitter.branches(
-            functools.partial(boxes.copy_boxes, context, step, work),
-            functools.partial(_write_ahead, context, step, [(work, work.variants[-1])]),
-        )
-        by_lanes = roles.afresh(context, by_lanes)
+        (by_boxes,) = emitter.branches(functools.partial(boxes.copy_boxes, context, step, work))
+        at_edge = functools.partial(_write_ahead, context, step, [(work, work.variants[-1])])
+        by_lanes = _by_lanes(context, step, at_edge)
         usable = ops.all_of([boxes.can_copy(box), inside])
-        emitter.emit(If(usable, by_lanes, body=by_boxes))
+        emitter.emit(If(usable, by_lanes, body=roles.afresh(context, by_boxes)))
+
+
+def _by_lanes(context: Context, step: Ahead, write: Callable[[], None]) -> Body:
+    """A producer's copy, perhaps in a loop of passes."""
+    assert context.plan.roles
+    (body,), passes = context.emitter.branches(write), context.plan.roles.passes
+    if passes.hi:
+        return (For(passes, const(passes.extent), body=roles.afresh(context, body)),)
+    return roles.afresh(context, body) if step.boxes or step.position.is_const else body
 
 
 def _write_lookups(context: Context, step: Ahead, chosen: Chosen) -> None:

@@ -96,7 +96,7 @@ def _plan(kernel: Kernel, arch: Arch) -> Plan:
             if producers := pipelines.producers:
                 panelled = {tile: tiles[tile] for w in wgmmas for tile in shared.read_directly(w)}
                 body = rewrite(body, lambda s: boxes.with_boxes(s, panelled, kernel.launch_scalars))
-                body = boxes.without_lookups(body)
+                body = boxes.without_lookups(body, in_passes=bool(producers.passes.hi))
                 roles = consumers.share_registers(wgmmas, producers, arch, lds_bytes)
                 body = consumers.overlapped(producers.split(body), wgmmas, threads, roles)
             body = wgmma.place_waits(body, bool(roles) or wgmma.all_fit_at_once(wgmmas, threads))

@@ -36,10 +36,10 @@ def with_boxes(stmt: Stmt, panelled: Mapping[Buffer, SharedTile], scalars: Set[E
     return [dataclasses.replace(stmt, boxes={work: box for work, box in found.items() if box})]
 
 
-def without_lookups(body: Body) -> Body:
-    """Copies by boxes read their few table entries themselves, so none need be held ahead."""
+def without_lookups(body: Body, in_passes: bool) -> Body:
+    """Copies by boxes read their few table entries themselves, and so do copies `in_passes`."""
     issues = [s for s in statements(body) if isinstance(s, Ahead) and s.full and s.lookups]
-    if any(work not in step.boxes for step in issues for work in step.works):
+    if not in_passes and any(work not in step.boxes for step in issues for work in step.works):
         return body
     boxed = {work for step in issues for work in step.works}
 

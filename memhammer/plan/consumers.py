@@ -44,7 +44,7 @@ def share_registers(products: list[Product], waves: Producers, arch: Arch, lds_b
         for few in _FOR_PRODUCERS:
             left = (start * count - few * (count - consumers.count)) // consumers.count
             shares = start, few, min(left // _STEP * _STEP, _MOST_REGISTERS)
-            options.append(Roles(producers, waves.member, workgroups, *shares))
+            options.append(Roles(producers, waves.member, waves.passes, workgroups, *shares))
     # ptxas wants one instruction's operands to fit the registers of the launch.
     widest = max(_registers([product.nest.buffer], consumers) for product in products)
     options = [o for o in options if o.launch_registers >= min(widest, _WIDEST_WGMMA) + 4]

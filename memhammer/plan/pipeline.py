@@ -160,7 +160,7 @@ class Pipelines:
         """The loop with its copies left to the producers, or nothing if they can't make them."""
         if not self.producers or not rings.first_wgmma(list(statements(loop.body))):
             return []
-        dealer = dataclasses.replace(self.dealer, threads=self.producers.threads)
+        dealer = dataclasses.replace(self.dealer, threads=self.producers.copiers)
         dealt = {
             work: dealer.work(work.nest, work in works, True)
             for work in (*works, *self._joining(loop, earlier))

@@ -36,6 +36,7 @@ from memhammer.plan.streams import ahead
 from memhammer.plan.threads import Threads
 
 _KEEP = "keep"  # no instruction: it only extends the life of its buffer
+_PASSES = 4
 _ALL_JUMPS = frozenset({"break", "continue", "exit"})
 
 
@@ -83,7 +84,15 @@ class Producers:
         self.wanted = (
             Buffer("search_mbarriers", "uint64", (const(2),), "shared") if resident else None
         )
+        # With so few threads, an unrolled copy's addresses would not fit their registers.
+        self.passes = var("pass", "int32", 0, _PASSES - 1 if resident else 0)
         self.channels: list[_Channel] = []
+
+    @property
+    def copiers(self) -> Threads:
+        """What a copy is dealt out to: each pass counts as further waves."""
+        more = {"threadIdx.z": self.passes} if self.passes.hi else {}
+        return dataclasses.replace(self.threads, indices={**self.threads.indices, **more})
 
     def ring(
         self, loop: For, works: list[Work], once: list[Work], repeats: bool

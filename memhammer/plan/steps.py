@@ -238,6 +238,7 @@ class Roles:
 
     producers: Threads
     member: Expr  # a wave's place in their warpgroup, of which some may not copy
+    passes: Expr  # counts the parts in which the producers' lanes make a copy
     resident: int  # workgroups on a multiprocessor
     launch_registers: int
     producer_registers: int
