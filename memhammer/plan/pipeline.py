@@ -74,9 +74,9 @@ def _reads_ahead(nest: Nest, loop: For) -> bool:
 
 
 class Pipelines:
-    def __init__(self, dealer: Dealer, with_roles: bool) -> None:
+    def __init__(self, dealer: Dealer, producers: Producers | None) -> None:
         self.dealer, self.arch, self.threads = dealer, dealer.arch, dealer.threads
-        self.producers = Producers(self.threads) if with_roles else None
+        self.producers = producers
         self.direct: set[Buffer] = set()  # tiles that the chip fills by itself
         self.rings: dict[Buffer, tuple[int, Expr]] = {}  # slots, and the index that picks one
         self.notes: list[str] = []
@@ -160,7 +160,7 @@ class Pipelines:
         """The loop with its copies left to the producers, or nothing if they can't make them."""
         if not self.producers or not rings.first_wgmma(list(statements(loop.body))):
             return []
-        dealer = dataclasses.replace(self.dealer, threads=self.producers.threads)
+        dealer = dataclasses.replace(self.dealer, threads=self.producers.copiers)
         dealt = {
             work: dealer.work(work.nest, work in works, True)
             for work in (*works, *self._joining(loop, earlier))
