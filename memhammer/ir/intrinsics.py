@@ -46,7 +46,7 @@ COPY_WAIT = "copy_wait"  # (n) waits until at most n groups are unfinished
 
 # (tensor map's number, shared address, global address, mbarrier, stride, rows, width, missing) A
 # whole wave asks TMA for a box, and holds up the mbarrier's phase until it has landed. Sizes are in
-# bytes. The last `missing` rows are not read, and become zeros.
+# bytes. The last `missing` rows are not read, and become zeros; at least one must be left.
 COPY_BOX = "copy_box"
 BOX_STRIDE_LIMIT = 1 << 40
 HAS_TENSOR_MAPS = "has_tensor_maps"  # () false where the launcher cannot pass any, as TVM's

@@ -39,14 +39,7 @@ def copy_boxes(context: Context, step: Ahead, work: Work) -> None:
         corner = {box.down: which // panels * box.rows, box.along: which % panels * box.columns}
 
         def copy(corner: dict[Expr, Expr] = corner) -> None:
-            row = corner[box.down]
-            if box.present and box.source.buffers:  # a table may have no entry past the edge
-                last = ops.cast(ops.binary("min", box.present, box.down.extent) - 1, "int32")
-                row = (
-                    ops.binary("min", row // box.rows, ops.binary("max", last, 0) // box.rows)
-                    * box.rows
-                )
-            start = substitute(box.source, corner | {box.down: row})
+            start = substitute(box.source, corner)
             origin = ops.address(context.flat[source], scalar(context, start, work.site, bindings))
             place = tile.layout.offset([substitute(index, corner) for index in box.place])
             target = ops.address(context.flat[nest.buffer], place + slot_offset(tile, bindings))
@@ -54,9 +47,7 @@ def copy_boxes(context: Context, step: Ahead, work: Work) -> None:
             if box.present:
                 end = ops.cast(corner[box.down] + box.rows, "int64")
                 beyond = end - scalar(context, box.present, work.site, bindings)
-                missing = ops.cast(
-                    ops.binary("max", ops.binary("min", beyond, box.rows), 0), "int32"
-                )
+                missing = ops.cast(ops.binary("max", beyond, 0), "int32")
             args = number, target, origin, full, *shape, missing
             call = ops.call(intrinsics.COPY_BOX, "void", *args)
             context.emitter.emit(Effect(call))

@@ -6,6 +6,7 @@ cannot: the back end divides by 1 in place of 0.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Iterator
 
@@ -29,18 +30,21 @@ _DIVISIONS = ("floordiv", "floormod", "div", "mod")
 
 def hoist_divisions(body: Body) -> Iterator[Stmt]:
     for stmt in body:
-        lets, rest = _out_of(stmt) if isinstance(stmt, For | While) else ([], stmt)
-        yield from lets
-        yield with_bodies(rest, hoist_divisions)
+        if isinstance(stmt, For | While):
+            lets, inner = name_divisions(stmt.body, *[stmt.var] if isinstance(stmt, For) else [])
+            yield from lets
+            stmt = dataclasses.replace(stmt, body=inner)
+        yield with_bodies(stmt, hoist_divisions)
 
 
-def _out_of(loop: For | While) -> tuple[list[Stmt], Stmt]:
-    inner = list(statements([loop]))
-    changing = {stmt.var for stmt in inner if isinstance(stmt, For | Let)}
-    parts = list(walk(*(expr for stmt in statements(loop.body) for expr in stmt.exprs())))
+def name_divisions(body: Body, *counters: Expr) -> tuple[list[Stmt], Body]:
+    """Names for the divisions that can stand in front of the body, and the body with those."""
+    inner = list(statements(body))
+    changing = {*counters, *(stmt.var for stmt in inner if isinstance(stmt, For | Let))}
+    parts = list(walk(*(expr for stmt in inner for expr in stmt.exprs())))
     steady = [e for e in parts if _is_division(e) and not e.buffers and changing.isdisjoint(e.vars)]
     if not (steady := [e for e in steady if all(part.op != "call" for part in walk(e))]):
-        return [], loop
+        return [], body
     names: dict[Expr, Expr] = {}
     replaced = functools.cache(lambda expr: transform(expr, lambda e: names.get(e, e)))
     lets: list[Stmt] = []
@@ -48,7 +52,7 @@ def _out_of(loop: For | While) -> tuple[list[Stmt], Stmt]:
         value = transform(division, lambda e: names.get(e, e))
         if value.args:
             lets.append(Let(names.setdefault(value, var_like("quotient", value)), value))
-    return lets, with_bodies(loop, lambda body: rewrite(body, lambda s: [with_exprs(s, replaced)]))
+    return lets, rewrite(body, lambda stmt: [with_exprs(stmt, replaced)])
 
 
 def _is_division(expr: Expr) -> bool:

@@ -10,7 +10,8 @@ from memhammer.ir.expr import Buffer, Expr, const, var_like
 from memhammer.ir.stmt import Body, Effect, For, If, Let, statements, substituted
 from memhammer.lower.context import Context
 from memhammer.lower.evaluate import scalar
-from memhammer.plan import Plan, wgmma
+from memhammer.lower.hoisting import name_divisions
+from memhammer.plan import Plan, consumers, wgmma
 from memhammer.plan.steps import Mbarrier, Role, RunningCount, Sync
 
 _CONSUMERS_BARRIER, _FIRST_TURN_BARRIER = 1, 2  # the whole workgroup meets at 0
@@ -72,9 +73,16 @@ def write_count(context: Context, step: RunningCount) -> None:
     emitter.save({counter.value})
 
 
+def producers_lack_registers(context: Context) -> bool:
+    """For the addresses of several pages."""
+    assert context.plan.roles
+    return context.plan.roles.producer_registers < max(consumers.FOR_PRODUCERS)
+
+
 def afresh(context: Context, body: Body) -> Body:
     """The body with its own copies of the indices that it is given. What it computes from those
     then stays inside it: hoisted out of a loop, it would take registers that no role has."""
+    quotients, body = name_divisions(body)  # too dear to repeat
     lane, steps = context.threads.lane, list(statements(body))
     used = {name for stmt in steps for expr in stmt.exprs() for name in expr.vars}
     given = used - {stmt.var for stmt in steps if isinstance(stmt, Let | For)}
@@ -83,7 +91,8 @@ def afresh(context: Context, body: Body) -> Body:
     if lane in values:  # which ptxas too would otherwise know
         values[lane] = ops.call(intrinsics.SHUFFLE, "int32", lane, lane) % lane.extent
     copies = {name: var_like(name.value, name) for name in values}
-    return *(Let(copies[name], value) for name, value in values.items()), *substituted(body, copies)
+    lets = (Let(copies[name], value) for name, value in values.items())
+    return *quotients, *lets, *substituted(body, copies)
 
 
 def _warpgroup(context: Context) -> tuple[Expr, int]:

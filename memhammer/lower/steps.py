@@ -258,8 +258,9 @@ def _write_boxes(context: Context, step: Ahead) -> None:
         (by_boxes,) = emitter.branches(functools.partial(boxes.copy_boxes, context, step, work))
         at_edge = functools.partial(_write_ahead, context, step, [(work, work.variants[-1])])
         by_lanes = _by_lanes(context, step, at_edge)
-        usable = ops.all_of([boxes.can_copy(box), inside])
-        emitter.emit(If(usable, by_lanes, body=roles.afresh(context, by_boxes)))
+        if box.source.buffers and roles.producers_lack_registers(context):
+            by_boxes = roles.afresh(context, by_boxes)
+        emitter.emit(If(ops.all_of([boxes.can_copy(box), inside]), by_lanes, body=by_boxes))
 
 
 def _by_lanes(context: Context, step: Ahead, write: Callable[[], None]) -> Body:

@@ -96,8 +96,9 @@ def _with_edge(box: Box | None, work: Work) -> Box | None:
         present = join_digits(right - left + int(guard.op == "le")) + widened(box.down)
         others = [throughout(other, nest) for other in guards if other is not guard]
         if present.vars.isdisjoint((box.down, box.along)) and all(others):
-            some = [ops.lt(const(0, "int64"), present)] * bool(box.source.buffers)
-            condition = ops.all_of([*filter(None, others), *some])
+            # The hardware faults on a box without a row.
+            reaches_last = ops.lt(const(box.down.extent - box.rows, "int64"), present)
+            condition = ops.all_of([*filter(None, others), reaches_last])
             return dataclasses.replace(box, present=present, condition=condition)
     return box
 

@@ -17,7 +17,7 @@ from memhammer.plan.threads import Threads
 
 _REGISTER_FILE, _STEP = 1 << 16, 8
 _MOST_REGISTERS = 240
-_FOR_PRODUCERS = (56, 40, 32, 24)  # the most comfortable first
+FOR_PRODUCERS = (56, 40, 32, 24)  # the most comfortable first
 _BESIDE_TILES = 28  # a consumer's addresses and row statistics
 _BETWEEN_PRODUCTS = 24  # more for masks and the like, before another workgroup may have them
 _WIDEST_WGMMA = wgmma.MOST_COLUMNS // 2 + _BESIDE_TILES
@@ -41,7 +41,7 @@ def share_registers(products: list[Product], waves: Producers, arch: Arch, lds_b
     options = []
     for workgroups in range(max(resident, 1), 0, -1):
         start = min(_REGISTER_FILE // (workgroups * count) // _STEP * _STEP, _MOST_REGISTERS)
-        for few in _FOR_PRODUCERS:
+        for few in FOR_PRODUCERS:
             left = (start * count - few * (count - consumers.count)) // consumers.count
             shares = start, few, min(left // _STEP * _STEP, _MOST_REGISTERS)
             options.append(Roles(producers, waves.member, waves.passes, workgroups, *shares))

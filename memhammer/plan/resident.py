@@ -14,7 +14,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from memhammer.frontend import Kernel, Phase, Team
-from memhammer.ir import intrinsics, ops
+from memhammer.ir import dtypes, intrinsics, ops
 from memhammer.ir.expr import Buffer, Expr, const, terms, var
 from memhammer.ir.probes import ProbeBuffer
 from memhammer.ir.stmt import (
@@ -33,6 +33,7 @@ from memhammer.ir.stmt import (
 )
 from memhammer.plan.effects import effects
 from memhammer.plan.steps import (
+    Ahead,
     Draw,
     Message,
     Plan,
@@ -48,17 +49,21 @@ from memhammer.plan.threads import Threads
 from memhammer.plan.works import Dealer
 
 _WORDS = {"bool": 1, "int32": 1, "uint32": 1, "float32": 1, "int64": 2}  # in a message
+_MOST_BY_LANES = 2048  # bytes in each step
 
 
 def would_gain(plan: Plan) -> bool:
-    """Whether workgroups run alone, have work beside their products, and do just one task."""
+    """Whether workgroups run alone, have work beside their products, and do just one task.
+    TMA must make each step's large copies, as fewer waves are left to copy."""
     if not plan.roles or plan.roles.resident > 1 or not plan.kernel.grid:
         return False
     steps = list(statements(plan.body))
     repeats = any(isinstance(step, RunningCount) for step in steps)
-    return not repeats and any(
-        isinstance(s, Sync) and s.name == intrinsics.TURN_WAIT for s in steps
-    )
+    take_turns = any(isinstance(s, Sync) and s.name == intrinsics.TURN_WAIT for s in steps)
+    issues = (s for s in steps if isinstance(s, Ahead) and s.full and not s.position.is_const)
+    by_lanes = (work.nest.buffer for s in issues for work in s.works if work not in s.boxes)
+    copied = sum(tile.count * dtypes.size(tile.dtype) for tile in by_lanes)
+    return take_turns and not repeats and copied <= _MOST_BY_LANES
 
 
 def as_tasks(kernel: Kernel, body: Body, dealer: Dealer) -> tuple[Kernel, Body] | None:

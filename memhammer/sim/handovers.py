@@ -264,6 +264,7 @@ class CohortMachine(Machine):
         address ^= (address >> 7 & width // _VECTOR - 1) << 4
         write = Access(threads, tile, rows, (address.ravel() - tile.offset) // size, read.width)
         write.refuse(misplaced, "a box that does not start where its swizzle does")
+        write.refuse(np.repeat(missing[:, 0] >= shape[1].value, row.size), "a box without a row")
         self.shared.write(write, None)
         for meeting, access, here in self._mbarriers(full, mask, in_use=True):
 

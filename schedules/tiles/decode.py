@@ -101,7 +101,7 @@ _HOPPER_UNGROUPED = (
     replace(_SHARED, stages=3),
     _RING,
     replace(_RING, resident=1),
-    replace(_RING, waves=2, stages=2, slices=2, shortest=16),
+    replace(_RING, waves=2, slices=2, shortest=16),
 )
 _HEAD_SIZES = (64, 128, 256, 512)
 

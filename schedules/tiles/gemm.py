@@ -83,8 +83,8 @@ _WGMMA = (
     GemmTiles(4, 16, 64, 128, 6, persistent=True),
     GemmTiles(8, 16, 96, 64, 7, transposed=True, persistent=True),
     GemmTiles(4, 16, 32, 128, 8, transposed=True, persistent=True),
-    GemmTiles(1, 32, 16, 64, 4, depth_waves=4, transposed=True),
-    GemmTiles(1, 16, 8, 128, 3, depth_waves=4, transposed=True),
+    GemmTiles(1, 16, 16, 64, 3, depth_waves=4, transposed=True),
+    GemmTiles(1, 16, 8, 64, 4, depth_waves=4, transposed=True),
 )
 _WGMMA_TALL = tuple(GemmTiles(8, 32, n, 64, 4, persistent=True) for n in (160, 128, 64, 32))
 

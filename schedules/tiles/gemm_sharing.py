@@ -73,6 +73,9 @@ def choose_tiles(arch: str, shape: Shape, units: int) -> GemmTiles:
     # Transposed tiles are for few rows, which then fit one tile.
     suitable = [t for t in options if not t.transposed or shape.m <= t.shape[0]]
     times = {tiles: _best(arch, tiles, shape, units)[0] for tiles in suitable}
+    # The model flatters tall tiles that are nearly all padding.
+    if thin := [t for t in suitable if t.depth_waves > 1 and t.shape[2] <= shape.k]:
+        return min(thin, key=times.__getitem__)
     # Where it hardly matters, the smallest plain tiles serve, so that few kernels are compiled.
     plain = min((t for t in suitable if not t.transposed), key=lambda t: t.shape[0] * t.shape[1])
     times[plain] -= _NEGLIGIBLE

@@ -176,6 +176,12 @@ def test_launches_that_may_overlap_have_counters_of_their_own():
     assert taken[-1] == counters.of_stream(78) == NONE
 
 
+@pytest.mark.parametrize("lengths", [((1, 16), (48, 49)), ((65, 112), (113, 128))])
+def test_a_last_tile_with_empty_pages(lengths):
+    """The simulator, like the hardware, faults on a box without a row."""
+    check(built("sm_90a", 2).lowered, "sm_90a", lengths=lengths)
+
+
 def test_a_stride_that_no_tensor_map_holds():
     check(built("sm_90a", 2).lowered, "sm_90a", pitch=0)
 

@@ -21,6 +21,7 @@ from memhammer.schedules.tiles.prefill import (
 )
 
 Height = Literal["usual", "lower", "short"]
+_BOX_ROWS = 8  # the fewest that TMA copies at once
 
 
 @mh.define("memhammer.attention.prefill", version=2, stable=True)
@@ -74,7 +75,10 @@ def default_tiles(arch: str, config: Config) -> AttentionTiles:
             return tiles
     heavy = bool(loads) or converts or config.custom != modifiers.NO_CUSTOM
     plain = config.plain and not config.windowed and not config.tables
-    return attention_tiles(arch, config.size, config.value_size, heavy, plain)
+    tiles = attention_tiles(arch, config.size, config.value_size, heavy, plain)
+    if config.page_size % _BOX_ROWS:  # the producers then need registers for each row's address
+        return lower_tiles(tiles, max(config.size, config.value_size)) or tiles
+    return tiles
 
 
 def problem_key(config: Config) -> str:

@@ -32,8 +32,9 @@ class Segment:
     queries: Expr  # the sequence's
     past: Expr  # the position of the sequence's first query
     first_row: Expr  # among the sequence's rows
-    key_begin: Expr  # keys outside these two must not be read
+    key_begin: Expr  # no row sees a key outside these two
     key_end: Expr
+    readable_end: Expr  # later rows see the keys up to here, so a tile need not stop at `key_end`
     open_keys: tuple[Expr, Expr]  # the first and the last key that no row's span excludes
     first_chunk: Expr  # among all chunks of keys, or under a summarized mask among those listed
     chunks: Expr
@@ -121,7 +122,7 @@ class Segment:
     def _or_zero(
         self, read: Callable[..., Expr], h: Expr, key: Expr, d: Expr, size: int, dtype: str
     ) -> Expr:
-        inside = T.And(T.And(self.key_begin <= key, key < self.key_end), d < size)
+        inside = T.And(T.And(self.key_begin <= key, key < self.readable_end), d < size)
         element = read(self.seq, key, self.first_kv_head + h, d, dtype or self.args.dtype)
         return T.if_then_else(inside, element, T.cast(0, dtype or self.args.dtype))
 
@@ -182,6 +183,7 @@ def _run_segment(work, index, reports, head_set, kv_heads, attend, place):
     top, bottom = first_row // GROUP, T.min((first_row + BLOCK - 1) // GROUP, queries - 1)
     bounds = T.meta_var(functools.partial(args.keys_seen, first_token, past, args.length(seq)))
     key_begin, key_end = bounds(top, bottom)
+    readable_end = bounds(top, queries - 1)[1]
     open_begin, open_end = bounds(bottom, top)
     chunks = T.max(T.ceildiv(key_end, CHUNK) - key_begin // CHUNK, 0)
     first_partial = T.max(budget.first_slot_row + place.first_slot * budget.slot_rows, 0)
@@ -230,6 +232,7 @@ def _run_segment(work, index, reports, head_set, kv_heads, attend, place):
                 first_row=first_row,
                 key_begin=key_begin,
                 key_end=key_end,
+                readable_end=readable_end,
                 open_keys=(open_begin, open_end - 1),
                 first_chunk=first_chunk,
                 chunks=own_chunks,
