@@ -150,7 +150,8 @@ def checked_call(
             require_tensor(name, tensor)
         raise
     k, v = tensors["k"], tensors["v"]
-    shares_memory = torch._C._is_alias_of(k, v) and k.storage_offset() == v.storage_offset()
+    are_aliases = torch._C._is_alias_of(k, v)  # type: ignore[attr-defined]
+    shares_memory = are_aliases and k.storage_offset() == v.storage_offset()
     config = _configure(
         scale, causal, window > 0, softcap, alibi_sqrt, custom, shares_memory, (*tensors,), *facts
     )

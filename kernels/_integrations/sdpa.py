@@ -156,5 +156,6 @@ def _is_foreign(x: torch.Tensor) -> bool:
 
 def _serve(q: Any, k: Any, v: Any, *args: Any, **options: Any) -> Any:
     added = (None,) * (4 - q.dim())
-    out: Any = attention(q[added], k[added], v[added], *args, **{"enable_gqa": False} | options)
+    options.setdefault("enable_gqa", False)
+    out: Any = attention(q[added], k[added], v[added], *args, **options)
     return out[(0,) * len(added)]

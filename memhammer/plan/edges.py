@@ -38,7 +38,7 @@ def interior(nest: Nest, counters: Set[Expr] = frozenset()) -> tuple[Expr, Nest]
 def _is_surely_there(access: Expr, nest: Nest) -> bool:
     """A fixed element, or one that every point of the nest reads anyway, as a step's list entry."""
     if not access.vars:
-        return access.value.scope != "shared"
+        return bool(access.value.scope != "shared")
     guards = guarded_loads(nest.guard, (*nest.indices, nest.value))
     is_common = access.value.scope == "global" and access.vars.isdisjoint(nest.axes)
     return is_common and guards.get(access) is ops.TRUE

@@ -171,7 +171,8 @@ class Pipelines:
             return []
         once = [new for old, new in dealt.items() if old not in works]
         earlier[:] = [stmt for stmt in earlier if stmt not in dealt]
-        loop = dataclasses.replace(loop, body=tuple(dealt.get(s, s) for s in loop.body))
+        body = tuple(dealt.get(s, s) if isinstance(s, Work) else s for s in loop.body)
+        loop = dataclasses.replace(loop, body=body)
         copies = [dealt[work] for work in works]
         ring, position = self.producers.ring(loop, copies, once, loop.var in self.repeated)
         self.rings |= {work.nest.buffer: (loop.stages, position) for work in works}

@@ -10,9 +10,9 @@ from collections.abc import Mapping, Sequence
 from memhammer.arch import CollectiveLoad
 from memhammer.frontend import Nest
 from memhammer.ir import dtypes, ops, sample
-from memhammer.ir.expr import Buffer, Expr, total, var
+from memhammer.ir.expr import Buffer, Expr, const, total, var
 from memhammer.ir.offsets import global_offset, is_multiple
-from memhammer.ir.rewrite import guarded_loads, is_inside, loads, substitute
+from memhammer.ir.rewrite import guarded_loads, is_inside, loads, replace_load, substitute
 from memhammer.layout import LaneLayout
 from memhammer.plan.steps import Access, AxisBit, Collective
 from memhammer.plan.threads import Batch, ThreadMap, Threads
@@ -54,7 +54,7 @@ def fastest_axis(element: Expr, axes: Sequence[Expr], inner: InnerDims) -> Expr 
 def guarded_reads(nest: Nest) -> dict[Expr, Expr]:
     """Each load of memory with the condition under which the nest makes it, inner loads first."""
     found = guarded_loads(nest.guard, (*nest.indices, nest.value))
-    guards = {load: guard for load, guard in found.items() if not load.value.in_registers}
+    guards = {x: _before_read(x, guard) for x, guard in found.items() if not x.value.in_registers}
     while cycle := _guarding_each_other(guards):
         free = next((load for load in cycle if is_inside(load)), None)
         if free is None:
@@ -65,6 +65,13 @@ def guarded_reads(nest: Nest) -> dict[Expr, Expr]:
             )
         guards[free] = ops.TRUE
     return guards
+
+
+def _before_read(load: Expr, guard: Expr) -> Expr:
+    """The load's guard without the load. Wherever that asks for its value, it holds anyway."""
+    if load.value not in guard.buffers or any(load in loads(*x.args) for x in loads(guard)):
+        return guard
+    return replace_load(guard, load, const(0, load.dtype))
 
 
 def _guarding_each_other(guards: Mapping[Expr, Expr]) -> list[Expr]:

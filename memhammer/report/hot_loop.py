@@ -110,7 +110,8 @@ class _Blocks:
         while stack:
             number, visited = stack.pop()
             if visited:
-                ways = [((0,) * 4, head)] * (head in self.successors(number))
+                nothing: tuple[int, ...] = (0,) * 4
+                ways = [(nothing, head)] * (head in self.successors(number))
                 ways += [(way[0], n) for n in self.successors(number) if (way := best.get(n))]
                 if ways:
                     rest, following = max(ways)

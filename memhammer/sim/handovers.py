@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -160,11 +161,15 @@ class CohortMachine(Machine):
         step, by one whose loop is shorter.
         """
         threads = self.threads
+
+        def is_on(owed: _Wait, here: Mask) -> Mask:
+            return np.asarray(here & owed.is_on()[threads.group])
+
         for owed in self.owed:
             groups = np.unique(threads.group[mask & owed.mask])
             here, meeting = np.isin(threads.group, groups), owed.meeting
             if len(groups):
-                self._wait(lambda o=owed, h=here: h & o.is_on()[threads.group], _NOT_ALL)
+                self._wait(functools.partial(is_on, owed, here), _NOT_ALL)
                 owed.mask = owed.mask & ~here
             if len(groups) and owed.orders:
                 self.shared.acquire(groups, meeting.known[groups])

@@ -306,6 +306,10 @@ CASES = {
         """,
     ),
     "a sum across waves": (ROWS, "waves:\n  for j in range(16):\n    B[0, j] += A[ty, j]"),
+    "a read that is part of its own guard": (
+        ROWS | {"n": 16},
+        "waves:\n  for j in range(n):\n    if ty == 0 or A[ty, j] > 0:\n      B[ty, j] = A[ty, j]",
+    ),
     "the last wave wins": (ROWS, "waves:\n  copy c: j in 16\n    B[0, j] = A[ty, j]"),
     "every wave adds the same": (ROWS, "waves:\n  for j in range(16):\n    B[0, j] += A[0, j]"),
     "each wave continues the last one's work": (

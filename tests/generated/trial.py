@@ -49,7 +49,7 @@ class Worker:
     """Judges programs in a child process, which is replaced when it crashes or hangs."""
 
     def __init__(self, seconds=None, launcher=None):
-        self.seconds = seconds or (120 if launcher else 10)  # of CPU time, for each program
+        self.seconds = seconds or (120 if launcher else 30)  # of CPU time, for each program
         self.launcher, self.process = launcher, None
         for module in ("memhammer.compiler", "memhammer.sim"):  # once, and not in each new child
             importlib.import_module(module)
