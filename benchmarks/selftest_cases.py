@@ -106,8 +106,9 @@ def _prefixed(workload: _Prefixed, inputs: Inputs) -> Trial:
 
     def ours(_: int) -> torch.Tensor:
         out, batch = torch.empty_like(q), (starts, _QUERIES, lengths, _KEYS)
-        options: tuple[Any, ...] = _SIZE**-0.5, True, (-1, -1), table, 0.0, None, None, None
-        kernels.unified_attention(q, k, v, out, *batch, *options, mm_prefix_range=ranges)
+        options = _SIZE**-0.5, True, (-1, -1), table, 0.0, None, None, None
+        attend: Callable[..., None] = kernels.unified_attention
+        attend(q, k, v, out, *batch, *options, mm_prefix_range=ranges)
         return out
 
     return Trial({OURS: ours}, matching(lambda: expected[0].transpose(0, 1)))
