@@ -310,6 +310,16 @@ CASES = {
         ROWS | {"n": 16},
         "waves:\n  for j in range(n):\n    if ty == 0 or A[ty, j] > 0:\n      B[ty, j] = A[ty, j]",
     ),
+    "an element that is written before it is read": (
+        ROWS | {"n": 2},
+        """
+        S = shared(4, dtype="float32")
+        waves:
+          for j in range(n):
+            S[ty] = A[ty, j]
+            B[ty, 0] = S[ty]
+        """,
+    ),
     "the last wave wins": (ROWS, "waves:\n  copy c: j in 16\n    B[0, j] = A[ty, j]"),
     "every wave adds the same": (ROWS, "waves:\n  for j in range(16):\n    B[0, j] += A[0, j]"),
     "each wave continues the last one's work": (

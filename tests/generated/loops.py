@@ -40,8 +40,10 @@ def shifted_and_stepped(k, extent):
     start = w.pick(-7, 3, 1000, 2**31 - 1 - extent * step if step > 0 else 2**31 - 1)
     stop = start + (extent - 1) * step + w.rng.randint(1, abs(step)) * (1 if step > 0 else -1)
     by = w.parameter(step) if step > 0 and w.chance(0.2) else step
+    # TVM's parser would multiply a huge literal out, and overflow.
+    origin = w.parameter(start) if step == 1 and start > 1000 else start
     yield from _over(
-        k, f"range({w.scalar(start)}, {w.scalar(stop)}, {by})", f"(({{}} - {start}) // {step})"
+        k, f"range({w.scalar(start)}, {w.scalar(stop)}, {by})", f"(({{}} - {origin}) // {step})"
     )
 
 

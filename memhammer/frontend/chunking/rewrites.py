@@ -114,13 +114,18 @@ def _elements(loop: For, buffer: Buffer) -> tuple[list[Nest], list[Expr]]:
 
 
 def _is_always_read(loop: For, element: Expr) -> bool:
+    """Whether each iteration reads the value that the element had at its start."""
     for stmt in loop.body:
         guard = stmt.guard if isinstance(stmt, Nest) else ops.TRUE
         if guarded_loads(guard, stmt.exprs()).get(element) is ops.TRUE:
             return True
-        if leaves([stmt]):
+        if leaves([stmt]) or any(_stores_to(inner, element) for inner in statements([stmt])):
             break
     return False
+
+
+def _stores_to(stmt: Stmt, element: Expr) -> bool:
+    return isinstance(stmt, Nest) and stmt.target is element
 
 
 def _is_known_outside(element: Expr, loop: For) -> bool:
