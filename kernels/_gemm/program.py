@@ -6,6 +6,7 @@ from typing import Any
 from tvm import DataType
 from tvm.script import tirx as T
 
+from memhammer.arch import lookup
 from memhammer.kernels._gemm.description import Product
 from memhammer.kernels._gemm.elements import Elements
 from memhammer.kernels._gemm.tiling import Origin, Tiling, store_if
@@ -19,15 +20,22 @@ _LINE_BYTES = 128  # of each row of the result that a wave stages at a time
 class _Tiles(Tiling):
     """A tile's rows run along M and its columns along N, or the reverse if it is transposed."""
 
-    def __init__(self, product: Product, tiles: GemmTiles) -> None:
+    def __init__(self, arch: str, product: Product, tiles: GemmTiles) -> None:
         super().__init__(Elements(product))
+        self.overlaps = lookup(arch).has_wgmma and tiles.persistent and not product.c.coordinates
         self.transposed, self.sides = tiles.transposed, dict(zip("mnk", tiles.shape, strict=True))
         self.steps = T.ceildiv(self.sizes["k"], self.sides["k"])
+
+    def overlap(self, m: Any) -> Any:
+        """How far the tile at `m` moves up so that it ends with M: TMA is slow to make zeros."""
+        beyond = self.sides["m"] - (self.sizes["m"] - m)
+        return T.max(T.min(beyond, m), 0) if self.overlaps else 0
 
     def factor(self, side: int, origin: Origin, index: Any, k: Any) -> Any:
         """An element of the factor that the tile's rows (side 0) or columns (side 1) come from."""
         g, m, n = origin
         if side == self.transposed:
+            m -= self.overlap(m)
             return self.elements.read("a", g, m + index, k, guards=self._guards(m=m + index, k=k))
         return self.elements.read("b", g, k, n + index, guards=self._guards(n=n + index, k=k))
 
@@ -35,14 +43,20 @@ class _Tiles(Tiling):
         self, origin: Origin, row: Any, column: Any, value: Any, is_finished: bool
     ) -> None:
         (g, top, left), (down, across) = origin, self._as_m_and_n(row, column)
+        down -= self.overlap(top)
         m, n = top + down, left + across
         value = value if is_finished else self.elements.finished(value, g, m, n)
-        self.store(self._guards(m=m, n=n), g, m, n, value)
+        self.store([*self._is_own(down), *self._guards(m=m, n=n)], g, m, n, value)
 
     def store_part(self, origin: Origin, part: Any, row: Any, column: Any, value: Any) -> None:
         (_, top, left), (m, n) = origin, self._as_m_and_n(row, column)
+        m -= self.overlap(top)
         place = (part * self.sides["m"] + m) * self.sides["n"] + n
-        store_if(self._guards(m=top + m, n=left + n), self.partials, place, value)
+        guards = [*self._is_own(m), *self._guards(m=top + m, n=left + n)]
+        store_if(guards, self.partials, place, value)
+
+    def _is_own(self, down: Any) -> list[Any]:
+        return [down >= 0] * self.overlaps
 
     def _as_m_and_n(self, row: Any, column: Any) -> tuple[Any, Any]:
         return (column, row) if self.transposed else (row, column)
@@ -138,7 +152,7 @@ def tiled_product(arch: str, product: Product, tiles: GemmTiles) -> Any:
     @T.prim_func(s_tir=True, check_well_formed=False)
     def main():
         T.func_attr({"global_symbol": product.name, "early_launch": True})
-        t = T.meta_var(_Tiles(product, tiles))
+        t = T.meta_var(_Tiles(arch, product, tiles))
         sharing = T.meta_var(t.sharing)
         jobs = T.meta_var(sharing.whole + sharing.split_tiles * sharing.splits)
         for block in T.thread_binding(sharing.workgroups, thread="blockIdx.x"):

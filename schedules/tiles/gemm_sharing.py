@@ -47,10 +47,11 @@ class _Speeds(NamedTuple):
     latency: float = 0.7  # of a step's copies, in microseconds
     job: float = 0.3  # microseconds to start and finish a tile
     launch: float = 1.5  # microseconds that the sum of parts takes at least
+    zeros: float = 0  # what a tile's row past the end of M costs, beside one that is loaded
 
 
 # Hopper's are fitted to timings on an H200. The others are estimates from their makers' figures.
-_HOPPER = _Speeds(3.3e6, 1e5, 2.85e4, latency=0.52, job=1.1, launch=2)
+_HOPPER = _Speeds(3.3e6, 1.9e5, 2.85e4, latency=0.52, job=2.3, launch=2)
 _SPEEDS = {
     "cdna2": _Speeds(0.7e6, 3e4, 1.2e4, launch=3),
     "cdna3": _Speeds(1.7e6, 5e4, 1.4e4, launch=3),
@@ -59,7 +60,7 @@ _SPEEDS = {
     "rdna4": _Speeds(1.2e6, 3e4, 0.8e4, launch=3),
     "ampere": _Speeds(1.2e6, 4e4, 1.4e4, launch=3),
     "hopper": _HOPPER._replace(multiply_adds=2.2e6),
-    "hopper_wgmma": _HOPPER,
+    "hopper_wgmma": _HOPPER._replace(zeros=4.8),
 }
 
 
@@ -135,7 +136,8 @@ def microseconds(
     speeds: _Speeds, tiles: GemmTiles, shape: Shape, sharing: Sharing, units: int, resident: int
 ) -> float:
     (m, n, k), steps = tiles.shape, _counts(tiles, shape)[2]
-    loaded = (min(m, shape.m) + min(n, shape.n)) * k * shape.item_bytes
+    rows = min(m, shape.m) + max(m - shape.m, 0) * speeds.zeros * tiles.persistent
+    loaded = (rows + min(n, shape.n)) * k * shape.item_bytes
     step = max(m * n * k * shape.item_bytes / 2 / speeds.multiply_adds, loaded / speeds.cache_bytes)
     stalled = speeds.latency / max(tiles.stages - 1, 1)
 
@@ -153,5 +155,5 @@ def microseconds(
     factors = shape.batch * (shape.m + shape.n) * shape.k * shape.item_bytes
     reading = factors / (units * speeds.memory_bytes)
     time = (time**_OVERLAP + reading**_OVERLAP) ** (1 / _OVERLAP)
-    summing = speeds.launch + parts * 4 * result / (units * speeds.memory_bytes)
+    summing = speeds.launch + parts * 8 * result / (units * speeds.memory_bytes)
     return float(time + summing * bool(parts))

@@ -57,7 +57,7 @@ _TABLES = {
     "rdna4": _RDNA,
     "ampere": _MMA_SYNC,
     "hopper": _MMA_SYNC,
-    "hopper_wgmma": (_MMA_SYNC[0], LatentTiles(4, 2, 32, 3, shared_queries=True)),
+    "hopper_wgmma": (_MMA_SYNC[0], LatentTiles(4, 2, 48, 2, shared_queries=True)),
 }
 
 

@@ -122,7 +122,7 @@ def test_nchw_is_read_as_vectors(window, stride, kernels_run, monkeypatch):
     [
         ("gfx942", (40, 72, 4000), None),
         ("sm_90a", (3, 40, 8200), None),
-        ("sm_90a", (300, 64, 1160), 2),
+        ("sm_90a", (300, 64, 1160), 2),  # the last tile overlaps the one before
     ],
 )
 def test_k_is_split_where_tiles_are_few_or_left_over(arch, shape, slots, monkeypatch):
