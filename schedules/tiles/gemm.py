@@ -81,7 +81,7 @@ _WGMMA = (
     GemmTiles(4, 32, 128, 64, 6, band=8, persistent=True),
     GemmTiles(4, 16, 128, 64, 8, persistent=True),
     GemmTiles(4, 16, 64, 128, 6, persistent=True),
-    GemmTiles(8, 16, 96, 64, 7, transposed=True, persistent=True),
+    GemmTiles(8, 16, 144, 64, 6, band=8, transposed=True, persistent=True),
     GemmTiles(4, 16, 32, 128, 8, transposed=True, persistent=True),
     GemmTiles(1, 16, 16, 64, 3, depth_waves=4, transposed=True),
     GemmTiles(1, 16, 8, 64, 4, depth_waves=4, transposed=True),

@@ -15,6 +15,7 @@ from memhammer.schedules.tiles.gemm import GemmTiles, gemm_tiles, half_tiles, ta
 
 _MOST_SPLITS, _MOST_RESIDENT_WAVES = 64, 16
 _OVERLAP = 2.5  # the norm that combines two times which overlap, but not perfectly
+_FEW_ROWS = 64
 _NEGLIGIBLE = 0.2  # microseconds
 
 
@@ -51,7 +52,7 @@ class _Speeds(NamedTuple):
 
 
 # Hopper's are fitted to timings on an H200. The others are estimates from their makers' figures.
-_HOPPER = _Speeds(3.3e6, 1.9e5, 2.85e4, latency=0.52, job=2.3, launch=2)
+_HOPPER = _Speeds(3.3e6, 1.2e5, 3.3e4, latency=0.52, job=1.1, launch=2)
 _SPEEDS = {
     "cdna2": _Speeds(0.7e6, 3e4, 1.2e4, launch=3),
     "cdna3": _Speeds(1.7e6, 5e4, 1.4e4, launch=3),
@@ -71,8 +72,7 @@ def choose_tiles(arch: str, shape: Shape, units: int) -> GemmTiles:
     deeper = 2 // shape.item_bytes  # a step holds as many bytes in any type
     table = *half_tiles(arch), *tall_tiles(arch, shape.n)
     options = [replace(tiles, depth=tiles.depth * deeper) for tiles in table]
-    # Transposed tiles are for few rows, which then fit one tile.
-    suitable = [t for t in options if not t.transposed or shape.m <= t.shape[0]]
+    suitable = [t for t in options if not t.transposed or shape.m <= _most_rows(t)]
     times = {tiles: _best(arch, tiles, shape, units)[0] for tiles in suitable}
     # The model flatters tall tiles that are nearly all padding.
     if thin := [t for t in suitable if t.depth_waves > 1 and t.shape[2] <= shape.k]:
@@ -81,6 +81,12 @@ def choose_tiles(arch: str, shape: Shape, units: int) -> GemmTiles:
     plain = min((t for t in suitable if not t.transposed), key=lambda t: t.shape[0] * t.shape[1])
     times[plain] -= _NEGLIGIBLE
     return min(times, key=times.__getitem__)
+
+
+def _most_rows(tiles: GemmTiles) -> int:
+    """A transposed tile serves few rows, or a middling number that other heights divide badly."""
+    height = tiles.shape[0]
+    return height * tiles.band if height > _FEW_ROWS else height
 
 
 def choose_sharing(
