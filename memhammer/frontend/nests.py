@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 
 from memhammer.frontend.analysis import Region, may_meet
 from memhammer.frontend.kernel import Kernel, Nest
@@ -225,7 +225,22 @@ def _any_order(axis: Expr, nests: list[Nest], kernel: Kernel) -> bool:
             spatial.append(buffer)
         elif len(users) > 1 or as_reduction(users[0]) is None:
             return False
+        elif not keeps_points_apart(users[0], axis, {n.buffer for n in nests}, kernel):
+            return False
     return not meeting_buffers(For(axis, const(axis.extent), body=tuple(nests)), spatial, kernel)
+
+
+def keeps_points_apart(nest: Nest, counter: Expr, changing: Set[Buffer], kernel: Kernel) -> bool:
+    """Whether a reducing nest's points have their own elements throughout a loop round it.
+    Within one iteration, that may be the doing of a guard that changes."""
+    axes = [axis for axis in nest.axes if axis in nest.target.vars]
+    guards = ops.conjuncts(nest.guard)
+    lasting = [g for g in guards if counter not in g.vars and changing.isdisjoint(g.buffers)]
+    if all(guard in lasting or guard.vars.isdisjoint(axes) for guard in guards):
+        return True
+    alone = dataclasses.replace(nest, guard=ops.all_of(lasting))
+    region = Region((alone,), [nest.buffer], scalars=kernel.scalars)
+    return not may_meet(region, nest.buffer, axes, trust_scatters=True)
 
 
 def meeting_buffers(loop: For, buffers: list[Buffer], kernel: Kernel) -> list[Buffer]:

@@ -320,6 +320,18 @@ CASES = {
             B[ty, 0] = S[ty]
         """,
     ),
+    "a changing guard that alone keeps a sum's points apart": (
+        ROWS,
+        "for k, j in T.grid(4, 4):\n  if j == k:\n    B[0, j // 2] += A[0, j]",
+    ),
+    "the same in a loop of run-time length": (
+        ROWS | {"n": 40},
+        "for k, j in T.grid(n, 4):\n  if j == k % 4:\n    B[0, j // 2] += A[0, j]",
+    ),
+    "a remainder of a run-time step": (
+        ROWS | {"n": 3},
+        "copy c: j in 16\n  B[0, j * n // 2 % 16] = A[0, j]",
+    ),
     "the last wave wins": (ROWS, "waves:\n  copy c: j in 16\n    B[0, j] = A[ty, j]"),
     "every wave adds the same": (ROWS, "waves:\n  for j in range(16):\n    B[0, j] += A[0, j]"),
     "each wave continues the last one's work": (

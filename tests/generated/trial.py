@@ -14,7 +14,7 @@ from memhammer.arch import AMD_FAMILIES, OLDER_FAMILIES
 
 ARCHITECTURES = (*AMD_FAMILIES, "sm_80", "sm_90a", *OLDER_FAMILIES)
 FAILURES = ("wrong", "internal error", "timeout")
-VERDICTS = ("right", "warned", "refused", *FAILURES)  # a warned program is right as well
+VERDICTS = ("right", "warned", "refused", "no TVMScript", *FAILURES)  # "warned" is right too
 _MOST_MEMORY = 6 << 30
 
 
@@ -25,7 +25,11 @@ class Outcome(NamedTuple):
 
 
 def judge(program, arch, launcher=None):
-    func, guarded = program.func(), program.guarded()
+    try:
+        func = program.func()
+    except Exception as error:
+        return Outcome("no TVMScript", "TVM's parser fails", str(error))
+    guarded = program.guarded()
     try:
         with warnings.catch_warnings(record=True) as caught, mh.simulate(arch, launcher):
             warnings.simplefilter("always")
@@ -86,7 +90,4 @@ class Worker:
         while True:
             program, arch = pipe.recv()
             signal.setitimer(signal.ITIMER_PROF, self.seconds)  # ends the process, even inside C
-            try:
-                pipe.send(judge(program, arch, self.launcher))
-            except Exception as error:
-                pipe.send(Outcome("internal error", "TVM cannot parse it", str(error)))
+            pipe.send(judge(program, arch, self.launcher))

@@ -171,7 +171,10 @@ class _Chunker:
         fits = (
             loop.extent.hi * points <= self.kernel.row_points and room == self.kernel.chunk_points
         )
-        bound = static_length(loop, nests) if _walks_registers(loop) else None
+        walked = _register_indices(loop)
+        bound = static_length(loop, nests) if walked else None
+        if any(index.op != "floormod" for index in walked):
+            length = min(length, _LANES)  # each point chooses among all of the tile's registers
         if bound:
             length = bound
         elif fits and loop.extent.is_const:
@@ -222,12 +225,12 @@ def _steps_through(access: Expr, index: Expr) -> bool:
     return any(index in part.vars and not part.buffers for part in access.args)
 
 
-def _walks_registers(loop: For) -> bool:
-    """Registers have no run-time index, so such a loop cannot be cut into chunks."""
+def _register_indices(loop: For) -> list[Expr]:
+    """The indices by which the loop steps through register tiles from outside it."""
     inner = list(statements(loop.body))
     own = {stmt.buffer for stmt in inner if isinstance(stmt, Alloc)}
     tiles = (a for a in _accesses(inner) if a.value.in_registers and a.value not in own)
-    return any(_steps_through(tile, loop.var) for tile in tiles)
+    return [i for tile in tiles for i in tile.args if loop.var in i.vars and not i.buffers]
 
 
 def _serial_loops(

@@ -19,7 +19,7 @@ from memhammer.frontend.chunking.iteration import (
 )
 from memhammer.frontend.chunking.searches import Search, find_searches
 from memhammer.frontend.kernel import Kernel, Nest
-from memhammer.frontend.nests import meeting_buffers
+from memhammer.frontend.nests import keeps_points_apart, meeting_buffers
 from memhammer.frontend.reductions import (
     Update,
     as_choice,
@@ -164,7 +164,8 @@ def _with_shared_elements_settled(loop: For, kernel: Kernel) -> tuple[For, froze
             n.buffer is buffer and stays(n) and (u := as_reduction(n)) and u.op
             for n in users[buffer]
         }
-        return len(kinds) == 1 and bool(kinds.pop())
+        apart = (keeps_points_apart(nest, loop.var, changing, kernel) for nest in users[buffer])
+        return len(kinds) == 1 and bool(kinds.pop()) and all(apart)
 
     reductions = frozenset(buffer for buffer in users if buffer not in own and reduces(buffer))
     spatial = [buffer for buffer in users if buffer not in own and buffer not in reductions]
