@@ -21,6 +21,7 @@ from memhammer.plan.products import Factors, Feed
 from memhammer.plan.steps import Tiling
 
 _LINE_BYTES = 128  # of global memory that neighbouring lanes should cover together
+_LONG_BITS = 8  # of a reduction that is too long for any lane to repeat
 
 
 def axis_bits(access: Expr, axes: Sequence[Expr]) -> dict[Bit, Bit]:
@@ -67,9 +68,7 @@ class Layouts:
             return self.of(nest.buffer)
         known = [tile for tile in nest.tiles() if tile.value in self.tiles]
         merged = self._merged(nest, sorted(known, key=lambda tile: -_size(tile, nest.axes)))
-        if nest.reduce and self.lane_bits and not any(merged.bits):
-            return _along_reduction(nest, self.lane_bits)
-        return merged
+        return _along_reduction(nest, merged) if nest.reduce else merged
 
     def _merged(self, nest: Nest, tiles: Sequence[Expr]) -> LaneLayout:
         """The first tile's layout; later ones may use its spare lanes for axes that it lacks."""
@@ -228,13 +227,16 @@ class Layouts:
         return [in_tile[bit] for bit in order[skipped:] if bit in in_tile], line
 
 
-def _along_reduction(nest: Nest, lane_bits: int) -> LaneLayout:
-    """Where no tile says how, lanes share the axes that a long reduction reads from memory."""
+def _along_reduction(nest: Nest, layout: LaneLayout) -> LaneLayout:
+    """Lanes that no tile uses share the axes that a long reduction reads from memory."""
     tiled = {axis for tile in nest.tiles() for axis in tile.vars}
     axes = [axis for axis in reversed(nest.reduced_axes) if axis not in tiled]
     order = [(nest.axes.index(a), bit) for a in axes for bit in range(a.hi.bit_length())]
-    spare = len(order) - lane_bits
-    return _lanes_on(order[min(spare, 2) :] if spare >= 0 else (), lane_bits)
+    spare = len(order) - layout.bits.count(None)
+    if len(order) < _LONG_BITS and (spare < 0 or any(layout.bits)):
+        return layout
+    free = iter(order[min(max(spare, 0), 2) :])
+    return LaneLayout(tuple(bit or next(free, None) for bit in layout.bits))
 
 
 def _pull_of_memory(nest: Nest) -> tuple[int, int]:
