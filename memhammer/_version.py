@@ -1,3 +1,3 @@
 """The release, in a module of its own so that every package may import it."""
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"

@@ -42,6 +42,7 @@ def read_resources(assembly: str, arch: Arch) -> Resources:
 
 
 def spill_warnings(assembly: str, arch: Arch) -> Iterator[CompileWarning]:
-    if (spills := read_resources(assembly, arch).spills) > _HARMLESS_SPILLS:
+    roles = 2 if "setmaxnreg" in assembly else 1  # each has registers of its own
+    if (spills := read_resources(assembly, arch).spills) > _HARMLESS_SPILLS * roles:
         cause = f"{spills} registers of each lane spill to scratch memory on {arch.name}"
         yield CompileWarning(cause, "use smaller register tiles, or shared ones", block="root")

@@ -48,6 +48,7 @@ class _Speeds(NamedTuple):
     latency: float = 0.7  # of a step's copies, in microseconds
     job: float = 0.3  # microseconds to start and finish a tile
     launch: float = 1.5  # microseconds that the sum of parts takes at least
+    idle_columns: int = 0  # that a product could do while it reads its other factor
     zeros: float = 0  # what a tile's row past the end of M costs, beside one that is loaded
 
 
@@ -61,7 +62,7 @@ _SPEEDS = {
     "rdna4": _Speeds(1.2e6, 3e4, 0.8e4, launch=3),
     "ampere": _Speeds(1.2e6, 4e4, 1.4e4, launch=3),
     "hopper": _HOPPER._replace(multiply_adds=2.2e6),
-    "hopper_wgmma": _HOPPER._replace(zeros=4.8),
+    "hopper_wgmma": _HOPPER._replace(multiply_adds=3.5e6, idle_columns=16, zeros=4.8),
 }
 
 
@@ -144,7 +145,8 @@ def microseconds(
     (m, n, k), steps = tiles.shape, _counts(tiles, shape)[2]
     rows = min(m, shape.m) + max(m - shape.m, 0) * speeds.zeros * tiles.persistent
     loaded = (rows + min(n, shape.n)) * k * shape.item_bytes
-    step = max(m * n * k * shape.item_bytes / 2 / speeds.multiply_adds, loaded / speeds.cache_bytes)
+    products = m * n * k * shape.item_bytes / 2 * (1 + speeds.idle_columns / tiles.columns)
+    step = max(products / speeds.multiply_adds, loaded / speeds.cache_bytes)
     stalled = speeds.latency / max(tiles.stages - 1, 1)
 
     def time_of(jobs: int, length: int, stored: int) -> float:
