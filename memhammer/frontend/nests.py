@@ -218,14 +218,16 @@ def _always_read(nest: Nest) -> list[Expr]:
 
 def _any_order(axis: Expr, nests: list[Nest], kernel: Kernel) -> bool:
     """Whether the iterations of a loop round these nests are independent, or only reduce."""
-    spatial = []
-    for buffer in dict.fromkeys(nest.buffer for nest in nests):
+    spatial, written = [], dict.fromkeys(nest.buffer for nest in nests)
+
+    def only_reduces(nest: Nest) -> bool:
+        return bool(as_reduction(nest)) and keeps_points_apart(nest, axis, written.keys(), kernel)
+
+    for buffer in written:
         users = [nest for nest in nests if touches(nest, buffer)]
         if all(axis in nest.target.vars for nest in users if nest.buffer is buffer):
             spatial.append(buffer)
-        elif len(users) > 1 or as_reduction(users[0]) is None:
-            return False
-        elif not keeps_points_apart(users[0], axis, {n.buffer for n in nests}, kernel):
+        elif len(users) > 1 or not only_reduces(users[0]):
             return False
     return not meeting_buffers(For(axis, const(axis.extent), body=tuple(nests)), spatial, kernel)
 

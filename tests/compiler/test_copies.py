@@ -274,3 +274,10 @@ def test_a_tile_that_fills_64_kib(arch):
     assert re.search(
         r"global_load_(dwordx4|b128)|ld\.global\S*\.(v4\.b32|v2\.b64)", launch.assembly
     )
+
+
+def test_a_copy_that_goes_row_by_row_says_so():
+    arguments = {"A": data(64, 16), "B": data(80)}
+    func = program("copy c: i, j in 64, 16\n  B[i + j] = A[i, j]", arguments)
+    with pytest.warns(mh.CompileWarning, match="'i' runs one iteration at a time, on a few lanes"):
+        mh.lower(func, "gfx942")

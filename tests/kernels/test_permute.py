@@ -101,11 +101,13 @@ def test_runs_of_random_shapes(seed, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("shape", "order"), [((8, 3, 225, 225), (0, 2, 3, 1)), ((99999, 6), (1, 0))]
+    ("shape", "order"),
+    [((8, 3, 225, 225), (0, 2, 3, 1)), ((99999, 6), (1, 0)), ((20001, 262), (1, 0))],
 )
 def test_short_dimensions_move_as_whole_vectors(shape, order):
-    text = launch_for(shape, order).assembly
-    assert "_load_dwordx4" in text and "_store_dwordx4" in text
+    launch = launch_for(shape, order)
+    assert "_load_dwordx4" in launch.assembly and "_store_dwordx4" in launch.assembly
+    assert not launch.report.warnings
 
 
 def test_runs_as_machine_code():

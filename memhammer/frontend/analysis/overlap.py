@@ -146,7 +146,7 @@ class _Equations:
     def _scattering(self, atom: Expr) -> object:
         """A key for a table's entry, or for a function of one or of a run-time stride."""
         hidden = (part for part in walk(atom) if not part.vars.isdisjoint(self.moving))
-        folds = atom.op in ("floordiv", "floormod")  # these repeat, whatever the stride is
+        folds = atom.op == "floormod"  # which repeats, whatever the stride is
         if not any(
             part.op in ("load", "call")
             or (not folds and part.op == "mul" and any(map(self._is_stride, part.args)))

@@ -45,6 +45,7 @@ from memhammer.ir.stmt import (
 _SHORT = 16  # iterations that are not worth a scan or a search across lanes
 _LONG = 256  # iterations, from which on it matters whether they are spread and aligned
 _LANES = 64
+_NARROW_COPY = 128  # points of a copy that, as vectors, leave most lanes idle
 _MOST_RESERVED = 256  # points of a chunk that an inner loop leaves to the one along memory
 
 
@@ -238,15 +239,17 @@ def _serial_loops(
 ) -> Iterator[CompileWarning]:
     for stmt in body:
         inner = list(statements([stmt]))
-        spread = any(isinstance(nest, Nest) and nest.points > 1 for nest in inner)
+        points = max((nest.points for nest in inner if isinstance(nest, Nest)), default=1)
+        spread = points > (_NARROW_COPY if stmt.site.auto_copy else 1)
         loops = [loop for loop in inner if isinstance(loop, For)]
         if isinstance(stmt, For) and stmt.var in obstacles and not spread:
             memory = [access for access in _accesses(inner) if not access.value.in_registers]
             streams = any(_steps_through(access, stmt.var) for access in memory)
-            if streams and math.prod(loop.extent.hi for loop in loops) >= _LONG:
+            if streams and points * math.prod(loop.extent.hi for loop in loops) >= _LONG:
                 obstacle = obstacles[stmt.var]
                 cause = f"the loop over '{stmt.var.value}' runs one iteration at a time, "
-                cause += f"which every lane repeats, because {obstacle.cause}"
+                cause += "which every lane repeats" if points == 1 else "on a few lanes"
+                cause += f", because {obstacle.cause}"
                 yield stmt.site.warning(cause, obstacle.fix, obstacle.buffer)
                 continue
         for part in stmt.bodies():
