@@ -105,9 +105,8 @@ def paged(w: Attention, inputs: Inputs) -> Trial:
 
     contenders: dict[str, Call] = {OURS: ours}
     is_sweep = w.group == "decode_sweep"
-    for backend in flashinfer_peer.BACKENDS if flashinfer_peer.is_installed() else ():
-        if not is_sweep and not (w.cache_dtype and backend == "fa3"):  # which wants an fp8 q
-            contenders[f"flashinfer_{backend}"] = functools.partial(flashinfer, backend)
+    for backend in () if is_sweep else flashinfer_peer.backends(w):
+        contenders[f"flashinfer_{backend}"] = functools.partial(flashinfer, backend)
     if (inputs.vllm_folder or vllm_peer.is_installed()) and value_size == w.head_size:
         split = functools.partial(vllm, vllm_peer.split_options(q, w.kv_heads, forced=is_sweep))
         both = {"vllm_2d": functools.partial(vllm, {}), "vllm_3d": split}

@@ -10,13 +10,17 @@ import torch
 
 from memhammer.benchmarks.workloads import Attention
 
-BACKENDS = ("fa2", "fa3")
+_LARGEST_FA3_HEAD = 256
 _WORKSPACE_BYTES = 1 << 29
 Attend = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]  # of q, k and v
 
 
-def is_installed() -> bool:
-    return importlib.util.find_spec("flashinfer") is not None
+def backends(w: Attention) -> list[str]:
+    if not importlib.util.find_spec("flashinfer"):
+        return []
+    # FA3 wants an fp8 q beside an fp8 cache.
+    has_fa3 = not w.cache_dtype and (w.is_latent or w.head_size <= _LARGEST_FA3_HEAD)
+    return ["fa2", *["fa3"] * has_fa3]
 
 
 def planned(
