@@ -49,7 +49,7 @@ def _gradients(workload: _Gradients, inputs: Inputs) -> Trial:
         leaves = [x.detach().to(dtype).requires_grad_() for x in operands]
         with torch.enable_grad():
             found = torch.autograd.grad(attend(*leaves, is_causal=True), leaves, leaves[0].detach())
-        return torch.cat(found, 2)
+        return torch.cat(found, 2).flatten(2)  # a head at a time, as a row's may be 0
 
     expected = gradients(functional.scaled_dot_product_attention, torch.float32)
     return Trial(

@@ -19,6 +19,11 @@ def test_the_report_names_the_installation_and_each_check(capsys):
     assert report.count("\nok ") == 3 and report.endswith("3 passed, 0 failed\n")
 
 
+def test_every_check_passes_on_a_chip_without_matrix_units(capsys):
+    assert main(["selftest", "--simulate", "gfx1030"]) == 0
+    assert capsys.readouterr().out.endswith(f"{len(SMALL)} passed, 0 failed\n")
+
+
 @pytest.mark.parametrize("arch", ["gfx908", "gfx1030", "sm_90a"])
 def test_the_checks_reach_every_shipped_kernel(arch):
     source = "".join(path.read_text() for path in Path(kernels.__file__).parent.rglob("*.py"))
