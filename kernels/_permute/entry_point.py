@@ -116,7 +116,7 @@ def _launch(
     is_bundled = _program.bundled(
         arch, _program.version, lambda _: (recipe,), key=key, default=tiles
     )
-    if is_aligned and permute_runs.suits(dims, word) and not is_bundled:
+    if is_aligned and permute_runs.suits(dims, word, recipe) and not is_bundled:
         return _launch_runs(arch, dims, word, key and f"runs {key}")
     program, _ = _program.choose(arch, lambda _: (recipe,), key=key, default=tiles)
     return program, firsts + [number for dim in axes for number in dim]

@@ -13,11 +13,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from memhammer.schedules.tiles.permute import Dim, merged
+from memhammer.schedules.tiles.permute import Dim, Recipe, merged
 
 VECTOR_BYTES = 16
 SECTOR_BYTES = 32
 _SHORT = 32  # elements; such a dimension leaves most of a square tile empty
+_LONG = 2048  # elements; along such a dimension, few square tiles lie at an edge
 # Elements in a copy that is worth a kernel of its own, with a short dimension and without.
 _LARGE_IF_SHORT, _LARGE = 1 << 16, 1 << 22
 _INT32 = 1 << 30
@@ -66,8 +67,8 @@ def run_tiles(arch: str) -> RunTiles:
     return RunTiles(4, 12288)
 
 
-def suits(dims: Sequence[Dim], word: int) -> bool:
-    """Whether runs serve better than the square tiles of `permute.cut`."""
+def suits(dims: Sequence[Dim], word: int, square: Recipe) -> bool:
+    """Whether runs serve better than the `square` tiles of `permute.cut`."""
     dims, vector = merged(dims), VECTOR_BYTES // word
     reads = [dim for dim in dims if dim.source == 1]
     if len(dims) < 2 or not reads or dims[-1].target != 1:
@@ -75,6 +76,8 @@ def suits(dims: Sequence[Dim], word: int) -> bool:
     if any(dim.source < 0 or dim.target < 0 for dim in dims):
         return False
     read, written = reads[-1], dims[-1]
+    if square.drift and min(read.size, written.size) >= _LONG:  # those load whole vectors too
+        return False
     steps = [read.size, written.size, *(x for dim in dims for x in dim[1:] if x > 1)]
     is_short = min(read.size, written.size) < _SHORT
     if not any(step % vector for step in steps) and (read is written or not is_short):

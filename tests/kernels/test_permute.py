@@ -110,6 +110,10 @@ def test_short_dimensions_move_as_whole_vectors(shape, order):
     assert not launch.report.warnings
 
 
+def test_a_large_odd_matrix_keeps_square_tiles():
+    assert "'store_ends'" not in str(launch_for((2049, 3001), (1, 0)).report)
+
+
 def test_runs_as_machine_code():
     permuted(noise((3, 22001)), (1, 0), "gfx942", emulator())
 
