@@ -35,7 +35,7 @@ def _bars(axes: Axes, results: Sequence[Result], ceiling: float | None) -> None:
     axes.set_yticks(range(len(results)), [result.name for result in results])
     axes.invert_yaxis()
     axes.set_xlabel("GB/s" if by_bytes else "TFLOP/s")
-    axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.16), ncols=5, frameon=False, fontsize=8)
+    axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.16), ncols=3, frameon=False, fontsize=8)
 
 
 def _cloud(axes: Axes, results: Sequence[Result]) -> None:
@@ -44,6 +44,8 @@ def _cloud(axes: Axes, results: Sequence[Result]) -> None:
     axes.axhline(1, color="black", linestyle=":")
     axes.set(xscale="log", xlabel="MB moved", ylabel="speed over the best peer")
     axes.set_ylim(bottom=0)
+    low, high = axes.get_xlim()
+    axes.set_xlim(low / 4, high * 4)  # within one decade, the labels would run together
 
 
 def save(run: Run, path: Path) -> bool:
