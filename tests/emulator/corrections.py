@@ -20,6 +20,10 @@ from tests.emulator.wave import Step, Wave, bits
 
 # Of the float32 instructions, only these flush subnormals whatever the kernel's mode.
 _FLUSHING = tuple(f"v_{s}{f}_f32" for s in ("", "s_") for f in ("exp", "log", "rcp", "rsq", "sqrt"))
+_LDS_ACCESSES = tuple(
+    f"ds_{verb}"
+    for verb in ("read", "write", "load", "store", "add", "min", "max", "and", "or", "xor", "cmp")
+)
 
 
 @functools.cache
@@ -112,7 +116,7 @@ def corrected(pc: int, target: str, mnemonic: str, step: Step) -> Step:
         return with_sdwa_modifiers
     if mnemonic.startswith(_FLUSHING):
         return flushing
-    if mnemonic.startswith(("ds_read", "ds_write", "ds_load", "ds_store")):
+    if mnemonic.startswith(_LDS_ACCESSES):
         return with_safe_idle_lanes
     return dot2_of_flushed if target == "gfx90a" and mnemonic.startswith("v_dot2") else step
 

@@ -34,7 +34,7 @@ def test_on_the_simulator(first):
 
 
 def test_as_machine_code():
-    assert list(failures(range(1000, 1004), AMD_FAMILIES, emulator())) == []
+    assert list(failures([275, *range(1000, 1004)], AMD_FAMILIES, emulator())) == []
 
 
 def test_the_serial_reading_is_what_tvm_computes():
