@@ -57,4 +57,4 @@ def test_the_command_prints_programs_and_a_tally(capsys):
     assert campaign.main(["--seeds", "2", "--arch", "gfx942", "--show"]) == 0
     printed = capsys.readouterr().out
     assert generate(2).text in printed
-    assert printed.splitlines()[-1].split() == ["all", "1", "0", "0", "0", "0", "0"]
+    assert printed.splitlines()[-1].split() == ["all", "1", "0", "0", "0", "0", "0", "0"]

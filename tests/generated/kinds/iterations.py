@@ -96,8 +96,11 @@ def pipeline(w):
         for state in (total, tile)[: 1 + partial]:
             k.fill(state)
         with k.maybe_loop(0.2), k.loop(w.pick(1, 2, 3, 6), style=loops.pipelined) as step:
-            with k.copy(1), k.loop(length, style=loops.plain) as i, k.when(partial, i, step):
-                k.assign(tile(i), k.array(dtype)(*[unit] * w.chance(0.5), step, i))
+            with k.copy(1), k.loop(length, style=loops.plain) as i:
+                guards = [k.guard(i, step)] if w.chance(partial) else []
+                # A copy that plainly never runs leaves nothing to pipeline, which is refused.
+                with w.under(*(f"if {guard}".replace("< 0", "< 1") for guard in guards)):
+                    k.assign(tile(i), k.array(dtype)(*[unit] * w.chance(0.5), step, i))
             with k.loop(length) as i:
                 element = tile(w.pick(i, Index(f"({length - 1} - {i})", length)))
                 k.assign(total(i), f"{element} {w.pick('+', '-')} {total(i)}")
