@@ -246,5 +246,5 @@ class NvidiaGenerator(GroupProducts, PtxConversions, Atomics):
         level = "cg" if size.value == 16 else "ca"  # only 16 bytes may bypass L1
         text = f"cp.async.{level}.shared.global [$0+{offset}], [$1], {size.value}"
         if present is not ops.TRUE:
-            inputs.append(self.choose(self.expr(present), i32(size.value), i32(0)))
+            inputs.append(self.expr(ops.negate(present)))  # PTX's ignore-src, which writes zeros
         return self.assembly(text + (", $2;" if inputs[2:] else ";"), inputs)[0]

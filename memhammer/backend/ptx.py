@@ -9,7 +9,7 @@ from memhammer.backend.llvm import Generator
 from memhammer.ir import dtypes
 from memhammer.ir.expr import Expr, from_terms, terms
 
-_CONSTRAINTS = {"float": "f", "i32": "r", "i64": "l", "ptr": "l"}
+_CONSTRAINTS = {"i1": "b", "float": "f", "i32": "r", "i64": "l", "ptr": "l"}
 
 
 def operands(first: int, count: int) -> str:

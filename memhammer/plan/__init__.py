@@ -98,6 +98,8 @@ def _plan(kernel: Kernel, arch: Arch) -> Plan:
                 body = rewrite(body, lambda s: boxes.with_boxes(s, panelled, kernel.launch_scalars))
                 body = boxes.without_lookups(body, in_passes=bool(producers.passes.hi))
                 roles = consumers.share_registers(wgmmas, producers, arch, lds_bytes)
+                if boxes.bytes_by_lanes(body) > boxes.FEW_BYTES:
+                    roles = consumers.with_spare_for_producers(roles, wgmmas, threads)
                 body = consumers.overlapped(producers.split(body), wgmmas, threads, roles)
             body = wgmma.place_waits(body, bool(roles) or wgmma.all_fit_at_once(wgmmas, threads))
         if arch.product_priority:

@@ -20,6 +20,7 @@ from memhammer.plan.edges import throughout
 from memhammer.plan.steps import Ahead, Box, SharedTile, Variant, Work
 from memhammer.plan.vectors import WIDEST
 
+FEW_BYTES = 2048  # that the producers' lanes copy in a step without effort
 _MOST_ROWS = 256
 _HOST_KNOWS = ("const", "var", "sum", "mul", "cast")  # how to compute a stride from these
 
@@ -31,7 +32,7 @@ def with_boxes(stmt: Stmt, panelled: Mapping[Buffer, SharedTile], scalars: Set[E
     found = {
         work: _with_edge(_box(work.variants[0], panelled[work.nest.buffer], scalars), work)
         for work in stmt.works
-        if work.nest.buffer in panelled
+        if work.nest.buffer in panelled and not _has_inner_edges(work.nest)
     }
     return [dataclasses.replace(stmt, boxes={work: box for work, box in found.items() if box})]
 
@@ -49,6 +50,20 @@ def without_lookups(body: Body, in_passes: bool) -> Body:
         return [dataclasses.replace(stmt, lookups=frozenset())] if stmt.full else []
 
     return rewrite(body, change)
+
+
+def _has_inner_edges(nest: Nest) -> bool:
+    """A guard on a remainder, as that of an image's padding, cuts through nearly every tile."""
+    guards = (part.args[0] for part in walk(nest.value) if part.op == "select")
+    return any(e.op == "floormod" and not e.vars.isdisjoint(nest.axes) for e in walk(*guards))
+
+
+def bytes_by_lanes(body: Body) -> int:
+    """What the producers copy in each step without TMA."""
+    steps = statements(body)
+    issues = (s for s in steps if isinstance(s, Ahead) and s.full and not s.position.is_const)
+    tiles = (work.nest.buffer for s in issues for work in s.works if work not in s.boxes)
+    return sum(tile.count * dtypes.size(tile.dtype) for tile in tiles)
 
 
 def _box(variant: Variant, tile: SharedTile, scalars: Set[Expr]) -> Box | None:

@@ -20,6 +20,7 @@ _MOST_REGISTERS = 240
 FOR_PRODUCERS = (56, 40, 32, 24)  # the most comfortable first
 _BESIDE_TILES = 28  # a consumer's addresses and row statistics
 _BETWEEN_PRODUCTS = 24  # more for masks and the like, before another workgroup may have them
+_SPARE = 32
 _WIDEST_WGMMA = wgmma.MOST_COLUMNS // 2 + _BESIDE_TILES
 
 
@@ -57,6 +58,17 @@ def share_registers(products: list[Product], waves: Producers, arch: Arch, lds_b
     wanted, spare = _for_overlap(products, consumers), _BETWEEN_PRODUCTS * (len(products) > 1)
     fitting = (o for o in options if o.consumer_registers >= wanted + spare * (o.resident > 1))
     return next(fitting, most)
+
+
+def with_spare_for_producers(roles: Roles, products: list[Product], threads: Threads) -> Roles:
+    """For lanes that gather: each row's address and guards then stay in registers."""
+    needed = -(-(_for_overlap(products, threads) + _SPARE) // _STEP) * _STEP
+    kept = max(needed, roles.launch_registers)
+    if kept >= roles.consumer_registers:
+        return roles
+    warpgroups = threads.count // (wgmma.WAVES * threads.lane.extent)
+    left = roles.launch_registers - (kept - roles.launch_registers) * warpgroups
+    return dataclasses.replace(roles, producer_registers=left, consumer_registers=kept)
 
 
 def overlapped(body: Body, products: list[Product], threads: Threads, roles: Roles) -> Body:

@@ -31,6 +31,7 @@ from memhammer.ir.stmt import (
     rewrite,
     statements,
 )
+from memhammer.plan.boxes import FEW_BYTES, bytes_by_lanes
 from memhammer.plan.effects import effects
 from memhammer.plan.steps import (
     Ahead,
@@ -49,7 +50,6 @@ from memhammer.plan.threads import Threads
 from memhammer.plan.works import Dealer
 
 _WORDS = {"bool": 1, "int32": 1, "uint32": 1, "float32": 1, "int64": 2}  # in a message
-_MOST_BY_LANES = 2048  # bytes in each step
 
 
 def would_gain(plan: Plan) -> bool:
@@ -60,10 +60,7 @@ def would_gain(plan: Plan) -> bool:
     steps = list(statements(plan.body))
     repeats = any(isinstance(step, RunningCount) for step in steps)
     take_turns = any(isinstance(s, Sync) and s.name == intrinsics.TURN_WAIT for s in steps)
-    issues = (s for s in steps if isinstance(s, Ahead) and s.full and not s.position.is_const)
-    by_lanes = (work.nest.buffer for s in issues for work in s.works if work not in s.boxes)
-    copied = sum(tile.count * dtypes.size(tile.dtype) for tile in by_lanes)
-    return take_turns and not repeats and copied <= _MOST_BY_LANES
+    return take_turns and not repeats and bytes_by_lanes(plan.body) <= FEW_BYTES
 
 
 def as_tasks(kernel: Kernel, body: Body, dealer: Dealer) -> tuple[Kernel, Body] | None:
