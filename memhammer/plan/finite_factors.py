@@ -25,7 +25,7 @@ def finite_factors(body: Body) -> set[Nest]:
         def replace(part: Expr) -> Expr:
             if part.op != "load":
                 return part
-            if not part.value.in_registers or part.args != nest.indices:
+            if not part.value.in_registers or _place(part.args) != _place(nest.indices):
                 return var("unknown", part.dtype)
             return held.setdefault(part.value, var(part.value.name, part.dtype))
 
@@ -52,6 +52,11 @@ def finite_factors(body: Body) -> set[Nest]:
         for tile in buffers_written(*statements([stmt])):
             held[tile] = value or var(tile.name, tile.dtype)
     return found
+
+
+def _place(indices: tuple[Expr, ...]) -> list[Expr | None]:
+    """An axis of one element may be named, or written as 0."""
+    return [None if index.lo == index.hi == 0 else index for index in indices]
 
 
 def _sets_whole_tile(nest: Nest) -> bool:

@@ -1,5 +1,6 @@
 """Programs that are safe for most values of an index or a scalar, but not for all."""
 
+import re
 import warnings
 
 import numpy as np
@@ -284,13 +285,17 @@ RUNNING_SUM = """
     """
 
 
-def test_a_sum_stays_in_parts_only_under_a_finite_factor():
+@pytest.mark.parametrize("unit_axis", [False, True])
+def test_a_sum_stays_in_parts_only_under_a_finite_factor(unit_axis):
     arguments = {"A": np.full((2, 16, 64), 200, "float32"), "B": np.zeros(16, "float32"), "n": 2}
     for factor, want, deferred in [
         ("T.exp2(old[i] - new[i])", 25600, True),
         ("T.exp2(new[i] - old[i])", np.inf, False),
     ]:
-        func = program(RUNNING_SUM.format(factor), arguments)
+        source = RUNNING_SUM.format(factor)
+        if unit_axis:  # as decode has for its one kv head
+            source = re.sub(r"\b(L|X|old|new)\[", r"\1[0, ", source).replace("local(", "local(1, ")
+        func = program(source, arguments)
         assert (simulated(func, "gfx942", *arguments.values())[0][1] == want).all()
         tiles = start_build(func, "gfx942").plan.registers
         assert any(placed.partial for placed in tiles.values()) == deferred
