@@ -114,9 +114,11 @@ def _plan(kernel: Kernel, arch: Arch) -> Plan:
     if wgmmas and threads.count + wgmma.WAVES * arch.wave <= arch.max_threads:
         # The producers' tiles share no memory with others, so LDS too may rule them out.
         with contextlib.suppress(CannotProduce, CompileError):
-            plan = scheduled(kernel, body, Producers(threads, resident=False))
+            plan = scheduled(kernel, body, Producers(threads, resident=False, in_passes=False))
+            if boxes.have_odd_pages(plan.body):
+                plan = scheduled(kernel, body, Producers(threads, resident=False, in_passes=True))
             if resident.would_gain(plan) and (tasks := resident.as_tasks(kernel, body, dealer)):
-                plan = scheduled(*tasks, Producers(threads, resident=True))
+                plan = scheduled(*tasks, Producers(threads, resident=True, in_passes=True))
     return plan or scheduled(kernel, body, None)
 
 

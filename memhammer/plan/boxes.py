@@ -13,7 +13,7 @@ from memhammer.frontend import Nest
 from memhammer.ir import dtypes, ops
 from memhammer.ir.expr import Buffer, Expr, const, terms, var, widened
 from memhammer.ir.offsets import global_offset
-from memhammer.ir.rewrite import join_digits, substitute, walk
+from memhammer.ir.rewrite import join_digits, loads, substitute, walk
 from memhammer.ir.stmt import Body, If, Stmt, rewrite, statements
 from memhammer.plan import wgmma
 from memhammer.plan.edges import throughout
@@ -64,6 +64,16 @@ def bytes_by_lanes(body: Body) -> int:
     issues = (s for s in steps if isinstance(s, Ahead) and s.full and not s.position.is_const)
     tiles = (work.nest.buffer for s in issues for work in s.works if work not in s.boxes)
     return sum(tile.count * dtypes.size(tile.dtype) for tile in tiles)
+
+
+def have_odd_pages(body: Body) -> bool:
+    """Whether TMA copies pages whose size is no power of two, and leaves the lanes only the edges.
+    Each row of an edge then needs a division, and its registers."""
+    boxes = (box for s in statements(body) if isinstance(s, Ahead) for box in s.boxes.values())
+    indices = (index for box in boxes for entry in loads(box.source) for index in entry.args)
+    sizes = (part.args[1] for part in walk(*indices) if part.op == "floordiv")
+    is_odd = any(not size.is_const or size.value.bit_count() > 1 for size in sizes)
+    return is_odd and bytes_by_lanes(body) <= FEW_BYTES
 
 
 def _box(variant: Variant, tile: SharedTile, scalars: Set[Expr]) -> Box | None:

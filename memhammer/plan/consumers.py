@@ -20,7 +20,7 @@ _MOST_REGISTERS = 240
 FOR_PRODUCERS = (56, 40, 32, 24)  # the most comfortable first
 _BESIDE_TILES = 28  # a consumer's addresses and row statistics
 _BETWEEN_PRODUCTS = 24  # more for masks and the like, before another workgroup may have them
-_SPARE = 32
+_FOR_RESULTS = 32  # more for storing a result, before gathering producers may have them
 _WIDEST_WGMMA = wgmma.MOST_COLUMNS // 2 + _BESIDE_TILES
 
 
@@ -62,7 +62,7 @@ def share_registers(products: list[Product], waves: Producers, arch: Arch, lds_b
 
 def with_spare_for_producers(roles: Roles, products: list[Product], threads: Threads) -> Roles:
     """For lanes that gather: each row's address and guards then stay in registers."""
-    needed = -(-(_for_overlap(products, threads) + _SPARE) // _STEP) * _STEP
+    needed = -(-(_for_overlap(products, threads) + _FOR_RESULTS) // _STEP) * _STEP
     kept = max(needed, roles.launch_registers)
     if kept >= roles.consumer_registers:
         return roles

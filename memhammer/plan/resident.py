@@ -14,7 +14,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from memhammer.frontend import Kernel, Phase, Team
-from memhammer.ir import dtypes, intrinsics, ops
+from memhammer.ir import intrinsics, ops
 from memhammer.ir.expr import Buffer, Expr, const, terms, var
 from memhammer.ir.probes import ProbeBuffer
 from memhammer.ir.stmt import (
@@ -34,7 +34,6 @@ from memhammer.ir.stmt import (
 from memhammer.plan.boxes import FEW_BYTES, bytes_by_lanes
 from memhammer.plan.effects import effects
 from memhammer.plan.steps import (
-    Ahead,
     Draw,
     Message,
     Plan,

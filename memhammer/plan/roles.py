@@ -73,9 +73,10 @@ class _Channel:
 class Producers:
     """Builds the rings of one kernel, and keeps what its start must set up."""
 
-    def __init__(self, consumers: Threads, resident: bool) -> None:
+    def __init__(self, consumers: Threads, resident: bool, in_passes: bool) -> None:
         """They are one warpgroup, the least that can give its registers away. In a `resident`
-        workgroup, half of them copy, and the next wave searches for tasks."""
+        workgroup, half of them copy, and the next wave searches for tasks. Their lanes copy
+        `in_passes` where an unrolled copy's addresses would not fit their registers."""
         self.consumers, self.member = consumers, var("member", "int32", 0, wgmma.WAVES - 1)
         wave = var("producer", "int32", 0, wgmma.WAVES // (1 + resident) - 1)
         self.threads = dataclasses.replace(
@@ -84,8 +85,7 @@ class Producers:
         self.wanted = (
             Buffer("search_mbarriers", "uint64", (const(2),), "shared") if resident else None
         )
-        # With so few threads, an unrolled copy's addresses would not fit their registers.
-        self.passes = var("pass", "int32", 0, _PASSES - 1 if resident else 0)
+        self.passes = var("pass", "int32", 0, _PASSES - 1 if in_passes else 0)
         self.channels: list[_Channel] = []
 
     @property

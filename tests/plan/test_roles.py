@@ -12,6 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 import memhammer as mh
 from memhammer import backend, kernels
 from memhammer.compiler import start_build
+from memhammer.deploy.recording import blank, recording
 from memhammer.ir import ops
 from memhammer.ir.stmt import Effect, rewrite
 from memhammer.ir.write import write_function
@@ -212,6 +213,24 @@ def test_small_rings_leave_a_product_its_registers(tiles):
     fields |= {f"{x}_index": f"x, n * {fields['depth']} + k" for x in "ab"}
     assembly = start_build(parse(test_wgmma.PRODUCT.format(**fields)), "sm_90a").assembly
     assert " 0 bytes spill stores" in assembly
+
+
+def test_producers_that_gather_a_convolution_spill_nothing():
+    x, weight = (
+        blank("float16", count, side, side, 256).permute(0, 3, 1, 2)
+        for count, side in ((128, 28), (256, 3))
+    )
+    with recording("sm_90a", images := {}):
+        kernels.conv2d(x, weight, stride=2, padding=1)
+    assert {image.report.scratch_bytes for image in images.values()} == {0}
+
+
+def test_pages_of_an_odd_size_compile_without_a_warning():
+    cache, lengths = blank("bfloat16", 64, 48, 8, 96), (blank("int32", 2), blank("int32", 1))
+    q, table = blank("bfloat16", 40, 32, 96), blank("int32", 1, 64)
+    with recording("sm_90a", images := {}):
+        kernels.paged_attention(q, cache, cache, *lengths, table, window=1000, softcap=30.0)
+    assert {len(image.warnings) for image in images.values()} == {0}
 
 
 def test_the_report_says_who_copies():
