@@ -98,7 +98,7 @@ _HOPPER = (
     replace(_WIDE, slices=2, resident=1, shortest=32),
 )
 _HOPPER_UNGROUPED = (
-    replace(_SHARED, stages=3),
+    _RING,
     _RING,
     replace(_RING, resident=1),
     replace(_RING, waves=2, slices=2, shortest=16),

@@ -91,7 +91,7 @@ def launch(call: Call, assignments: Sequence[Assignment], summary: torch.Tensor 
         elements = max(b.slot_rows for b in budgets if b.slots) * config.value_size
         units = compute_units(call.arch, q.device)
         outputs = (tensors["out"], tensors["lse"]) if config.lse else (tensors["out"],)
-        merger(call)(segments.mergers(elements, records * kv_heads, units), *workspace, *outputs)
+        merger(call)(segments.mergers(kv_heads, elements, records, units), *workspace, *outputs)
 
 
 def extent(call: Call, margin: int = 0) -> Extent:

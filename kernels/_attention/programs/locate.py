@@ -164,38 +164,51 @@ def _skip_sequences(work, index, density, skipped):
 
 
 @T.inline
+def _weigh_batch(work, density):
+    args = T.meta_var(work.args)
+    totals = T.meta_var(_variables(Totals, "float32"))
+    if args.is_ragged and args.sequences > 1:
+        _add_up(work, totals)
+    else:
+        queries, past, length = args.queries(0), args.past(0), args.length(0)
+        each = T.meta_var(_load(work, queries, past, length))
+        count, high, low = (
+            real(each.tiles * args.sequences),
+            real(each.longest),
+            real(each.shortest),
+        )
+        _keep(totals, Totals(count, count * high, count * low, high, low))
+    choose_density(_values(totals), work.budget, density)
+
+
+@T.inline
+def _find_sequence(work, index, density, skipped):
+    args = T.meta_var(work.args)
+    if work.budget.is_numbered != 0:
+        start = T.meta_var(
+            lambda s: first_tile(s, args.first_token(s) * args.config.group, work.block)
+        )
+        find_sequence(
+            args.sequences, index, start, lambda s: _keep(skipped, _Skipped(s, start(s), 0))
+        )
+    else:
+        _skip_sequences(work, index, density, skipped)
+
+
+@T.inline
 def locate_segment(work, index, then):
     # Calls `then(place)`.
     args, budget = T.meta_var((work.args, work.budget))
     density = T.alloc_buffer((1,), "float32", scope="local")
     skipped = T.meta_var(_variables(_Skipped, "int32"))
     density[0] = budget.max_density
-    if budget.resident > 0:
-        totals = T.meta_var(_variables(Totals, "float32"))
-        if args.is_ragged and args.sequences > 1:
-            _add_up(work, totals)
-        else:
-            queries, past, length = args.queries(0), args.past(0), args.length(0)
-            each = T.meta_var(_load(work, queries, past, length))
-            count, high, low = (
-                real(each.tiles * args.sequences),
-                real(each.longest),
-                real(each.shortest),
-            )
-            _keep(totals, Totals(count, count * high, count * low, high, low))
-        choose_density(_values(totals), budget, density)
-
     _keep(skipped, _Skipped(0, 0, 0))
-    if args.is_ragged:
-        if budget.is_numbered != 0:
-            start = T.meta_var(
-                lambda s: first_tile(s, args.first_token(s) * args.config.group, work.block)
-            )
-            find_sequence(
-                args.sequences, index, start, lambda s: _keep(skipped, _Skipped(s, start(s), 0))
-            )
-        else:
-            _skip_sequences(work, index, density, skipped)
+    # No key is loaded until this is done, so a single sequence jumps over all of it at once.
+    if budget.resident > 0 or (args.is_ragged and args.sequences > 1):
+        if budget.resident > 0:
+            _weigh_batch(work, density)
+        if args.is_ragged:
+            _find_sequence(work, index, density, skipped)
     first = T.max(skipped.sequences[0], 0)
     queries, past, length = args.queries(first), args.past(first), args.length(first)
     load = T.meta_var(_load(work, queries, past, length))
@@ -207,10 +220,9 @@ def locate_segment(work, index, then):
         number = T.max(number, 0) // T.max(cuts, 1)
     # Dense sequences are alike, so the search stops at the first, and a division goes on.
     further = 0 if args.is_ragged else T.max(number, 0) // T.max(tiles, 1)
-    place = T.meta_var(_variables(Place, "int32"))
-    _keep(place, Place(seq=0, tile=-1, part=0, cuts=1, longest=0, first_slot=0))
-    if further < args.sequences and number >= 0 and number < (further + 1) * tiles:
-        # Late tokens see the most keys, so their tiles start first.
-        tile, first_slot = (further + 1) * tiles - 1 - number, skipped.slots[0] + number * cuts
-        _keep(place, Place(first + further, tile, part, cuts, longest, first_slot))
-    then(_values(place))
+    exists = further < args.sequences and number >= 0 and number < (further + 1) * tiles
+    seq = first if args.is_ragged else T.min(further, args.sequences - 1)
+    # Late tokens see the most keys, so their tiles start first.
+    tile = T.Select(exists, (further + 1) * tiles - 1 - number, -1)
+    first_slot = skipped.slots[0] + T.Select(exists, number, 0) * cuts
+    then(Place(seq, tile, part, cuts, longest, first_slot))

@@ -1,6 +1,8 @@
 """Attention's last pass, which joins the segments of each tile that was cut.
 
-There are workgroups for each segment, and those of a tile's segments share out its rows.
+There are workgroups for each segment. Those of a tile's segments share out its kv heads, rows and
+columns in blocks. A block takes a wave about a microsecond, mostly in waiting, so they are shaped
+for each wave to have just one.
 """
 
 from __future__ import annotations
@@ -13,10 +15,10 @@ from tvm.script import tirx as T
 from memhammer.kernels._attention.programs.lengths import scalar
 from memhammer.kernels._attention.programs.operands import alignment, narrowed
 from memhammer.kernels._attention.programs.workspace import Record, declare_workspace
-from memhammer.schedules.tiles.segments import MERGE_WAVES
+from memhammer.schedules.tiles.segments import MERGE_WAVES, merging_waves
 
 # The rows, segments and columns that a wave loads at once, for many, some and few segments.
-_DEEP, _MIDDLE, _BROAD = (1, 32, 32), (1, 8, 128), (4, 2, 128)
+_DEEP, _MIDDLE, _BROAD = (1, 64, 8), (1, 8, 64), (2, 4, 128)
 
 
 def merge(dtype: str, size: int, group: int, step: int, dense: bool, lse: bool) -> Any:
@@ -42,6 +44,12 @@ def merge(dtype: str, size: int, group: int, step: int, dense: bool, lse: bool) 
 
     def blocks(record: Record, tile: tuple[int, int, int]) -> Any:
         return T.ceildiv(record.rows, tile[0]) * -(-size // tile[2])
+
+    def time_of(record: Record, tile: tuple[int, int, int]) -> Any:
+        """In proportion to the loads that a wave waits for in turn. The shape sets the order of the
+        sums, so it must not depend on the grid, which depends on the batch."""
+        waves = record.parts * merging_waves(record.rows * size, T.min)
+        return T.max(blocks(record, tile), waves) * T.ceildiv(record.parts, tile[1])
 
     @T.inline
     def merge_block(partials, O, LSE, record, kv_head, block, tile):
@@ -113,33 +121,36 @@ def merge(dtype: str, size: int, group: int, step: int, dense: bool, lse: bool) 
         helpers = T.meta_var(scalar("workgroups_for_a_segment"))
         partials, records = T.meta_var(declare_workspace(kv_heads, size))
         O, LSE = T.meta_var(declare_outputs())
+        T.evaluate(T.assume(kv_heads > 0))
         for bx in T.thread_binding(records.shape[0], thread="blockIdx.x"):
             for by in T.thread_binding(helpers, thread="blockIdx.y"):
-                for kv_head in T.thread_binding(kv_heads, thread="blockIdx.z"):
-                    field = T.meta_var(lambda f: T.max(records[bx, f], 0))
-                    parts = field(0)
-                    if parts < 2:
-                        continue
-                    part, first_partial, part_rows = field(1), field(2), field(3)
-                    origin, first_row, rows = field(4), field(5), field(6)
-                    record = T.meta_var(
-                        Record(parts, part, first_partial, part_rows, origin, first_row, rows)
-                    )
+                field = T.meta_var(lambda f: T.max(records[bx, f], 0))
+                parts = field(0)
+                if parts < 2:
+                    continue
+                part, first_partial, part_rows = field(1), field(2), field(3)
+                origin, first_row, rows = field(4), field(5), field(6)
+                record = T.meta_var(
+                    Record(parts, part, first_partial, part_rows, origin, first_row, rows)
+                )
 
-                    @T.inline
-                    def merge_blocks(tile):
-                        for wave in T.thread_binding(MERGE_WAVES, thread="threadIdx.y"):
-                            block = (by * parts + part) * MERGE_WAVES + wave
-                            while block < blocks(record, tile):
-                                own = T.max(block, 0)
-                                merge_block(partials, O, LSE, record, kv_head, own, tile)
-                                block += helpers * parts * MERGE_WAVES
+                @T.inline
+                def merge_blocks(tile):
+                    for wave in T.thread_binding(MERGE_WAVES, thread="threadIdx.y"):
+                        job = (by * parts + part) * MERGE_WAVES + wave
+                        while job < kv_heads * blocks(record, tile):
+                            kv_head, block = T.max(job, 0) % kv_heads, T.max(job, 0) // kv_heads
+                            merge_block(partials, O, LSE, record, kv_head, block, tile)
+                            job += helpers * parts * MERGE_WAVES
 
-                    if parts > 2 * _MIDDLE[1] or (parts > _MIDDLE[1] and rows <= parts):
-                        merge_blocks(_DEEP)
-                    elif parts > 2 * _BROAD[1] or rows <= parts * MERGE_WAVES:
-                        merge_blocks(_MIDDLE)
-                    else:
-                        merge_blocks(_BROAD)
+                deep, middle, broad = T.meta_var(
+                    [time_of(record, tile) for tile in (_DEEP, _MIDDLE, _BROAD)]
+                )
+                if deep < T.min(middle, broad):
+                    merge_blocks(_DEEP)
+                elif middle <= broad:
+                    merge_blocks(_MIDDLE)
+                else:
+                    merge_blocks(_BROAD)
 
     return merge_segments

@@ -191,10 +191,11 @@ def _run_segment(work, index, reports, head_set, kv_heads, attend, place):
     if is_cut and chunks < place.longest:
         share = T.ceildiv(T.max(place.longest, 1), T.max(place.cuts, 1))
         parts = T.max(T.min(T.ceildiv(chunks, T.max(share, 1)), place.cuts), 1)
+    has_work = place.tile >= 0 and part < parts
     if reports:
         record = T.meta_var(
             Record(
-                parts=T.Select(part < parts, parts, 0),
+                parts=T.Select(has_work, parts, 0),
                 part=part,
                 first_partial=first_partial,
                 part_rows=budget.slot_rows,
@@ -205,7 +206,7 @@ def _run_segment(work, index, reports, head_set, kv_heads, attend, place):
         )
         for f in range(RECORD):
             work.records[budget.first_record + index, f] = record.field(f)
-    if place.tile >= 0 and part < parts:
+    if has_work:
         list_index = T.meta_var(_list_index(work, seq, first_token, tile, head_set))
         start = 0
         count = work.lists[(*list_index, 0)] if args.config.summarized else chunks

@@ -46,6 +46,11 @@ def test_few_queries_on_a_long_context_are_cut(queries, monkeypatch):
     assert cuts and min(cuts.values()) >= 4
 
 
+def test_more_segments_than_the_merge_loads_at_once(monkeypatch):
+    cuts = cuts_of(replace(SMALL, lengths=((1, 17000),), heads=6, kv_heads=3), monkeypatch)
+    assert cuts[0] > 64
+
+
 def test_a_mixed_batch_is_cut_by_its_true_lengths(monkeypatch):
     lengths = ((1, 20), (1, 2048), (20, 1500), (1, 512), (12, 12))
     cuts = cuts_of(replace(SMALL, lengths=lengths), monkeypatch)
@@ -96,6 +101,20 @@ def test_batch_invariant_bits_are_those_of_the_sequence_alone():
             own, rows = alone(built, seq)
             kernels.unified_attention(**own, batch_invariant=True)
             assert torch.equal(own["out"], built.arguments["out"][rows])
+
+
+def test_the_merges_bits_ignore_how_many_workgroups_it_has():
+    """A larger batch leaves each segment fewer. Rounding to 16 bits would hide most differences."""
+    parts, rows, size = 12, 8, 64
+    generator = torch.Generator().manual_seed(0)
+    partials = torch.rand(1, parts * rows, size + segments.TAIL, generator=generator)
+    records = torch.tensor([[parts, part, 0, rows, 0, 0, rows, 0] for part in range(parts)]).int()
+    merge = launch_segments.merge("sm_90a", "float32", size, rows, 4, False, False)
+    few, many = torch.zeros(2, 1, rows, size)
+    with mh.simulate("sm_90a"):
+        merge(1, partials, records, few)
+        merge(16, partials, records, many)
+    assert few.all() and torch.equal(few, many)
 
 
 def test_without_the_decode_kernel_they_ignore_chunking_too():
