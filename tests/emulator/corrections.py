@@ -20,10 +20,10 @@ from tests.emulator.wave import Step, Wave, bits
 
 # Of the float32 instructions, only these flush subnormals whatever the kernel's mode.
 _FLUSHING = tuple(f"v_{s}{f}_f32" for s in ("", "s_") for f in ("exp", "log", "rcp", "rsq", "sqrt"))
-_LDS_ACCESSES = tuple(
-    f"ds_{verb}"
-    for verb in ("read", "write", "load", "store", "add", "min", "max", "and", "or", "xor", "cmp")
+_LDS_WRITES = tuple(
+    f"ds_{verb}" for verb in ("write", "store", "add", "min", "max", "and", "or", "xor", "cmp")
 )
+_LDS_ACCESSES = ("ds_read", "ds_load", *_LDS_WRITES)
 
 
 @functools.cache
@@ -125,6 +125,27 @@ def mnemonic_of(inst: Any) -> str:
     return (inst.opx if hasattr(inst, "opx") else inst.op).name.lower()  # VOPD counts once
 
 
+def _from_accumulators(
+    word: int, target: str, emulated: Callable[[int], tuple[str, Step]]
+) -> tuple[str, Step]:
+    """An LDS access with the ACC bit has its data in AGPRs, but the emulator reads VGPRs. So lend it
+    eight of those, which are clear of the address."""
+    lent = 8 if bits(word, 32, 8) < 8 else 0
+    plain = word & ~(0xFFFF << 40) | lent << 40 | lent + 4 << 48
+    code = np.frombuffer(plain.to_bytes(16, "little"), np.uint8)
+    mnemonic, execute = emulated(code.ctypes.data)
+    execute = corrected(code.ctypes.data, target, mnemonic, execute)
+    data = [(bits(word, field, 8) + i) % 256 for field in (40, 48) for i in range(4)]
+
+    def step(wave: Wave) -> None:
+        saved = wave.vgpr[lent : lent + 8].copy()
+        wave.vgpr[lent : lent + 8], wave.pc[0] = wave.agpr[data], code.ctypes.data
+        execute(wave)
+        wave.vgpr[lent : lent + 8] = saved
+
+    return mnemonic, step
+
+
 def replacement(
     pc: int, target: str, family: str, emulated: Callable[[int], tuple[str, Step]]
 ) -> tuple[str, Step, int] | None:
@@ -145,5 +166,7 @@ def replacement(
     if family == "rdna3" and bits(word, 16, 16) == 0xE0AC:
         return "buffer_gl0_inv", lambda wave: None, 8
     inst = tinygrad_emulator().decode_inst(raw, family)
+    if cdna and bits(word, 25, 1) and mnemonic_of(inst).startswith(_LDS_WRITES):
+        return *_from_accumulators(word, target, emulated), 8
     step = step_by_name(word, mnemonic_of(inst)) or fp8_step(word, mnemonic_of(inst), target)
     return (mnemonic_of(inst), step, inst.size()) if step else None

@@ -49,6 +49,14 @@ def test_machine_code(arch):
     check(Batch(((19, 50), (1, 33)), heads=2, kv_heads=1, size=64), arch, emulator())
 
 
+@pytest.mark.parametrize("size", [64, 96, 128, 192, 256, 512] if THOROUGH else [128, 256])
+@pytest.mark.parametrize("arch", [*AMD_FAMILIES, "gfx908", "gfx906"])
+def test_each_tiles_steady_loop_as_machine_code(arch, size):
+    """Only a long walk reaches that loop, and only large heads keep data in CDNA's AGPRs."""
+    batch = Batch(((9, 450),), heads=2, kv_heads=1, size=size, scale=size**-0.5)
+    check(replace(batch, dtype=torch.bfloat16 if size % 128 else torch.float16), arch, emulator())
+
+
 @pytest.mark.parametrize("seed", range(90 if THOROUGH else 4))
 def test_random_shapes_layouts_and_options(seed):
     archs = (*ARCHS, "gfx1201", "gfx950", "sm_80")
