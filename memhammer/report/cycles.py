@@ -18,6 +18,7 @@ from memhammer.report.hot_loop import Instruction, hot_loop
 
 _WARM_UP_TRIPS, _FEWEST_TRIPS, _MOST_TRIPS = 3, 10, 40
 _ENOUGH_INSTRUCTIONS = 80_000  # by all waves together
+_THIN = 8  # multiply-adds for each byte, as where one tile of 16 rows meets 16-bit keys
 _PORTS = {  # a SIMD starts one instruction on each at a time
     **dict.fromkeys(("matrix", "transcendental", "vector"), "vector instructions"),
     **dict.fromkeys(("lds", "memory"), "memory instructions"),
@@ -49,8 +50,10 @@ def model_cycles(assembly: str, arch: Arch, waves: int, workgroup: int) -> Cycle
         return None
     products = sum(instruction.multiply_adds for instruction in loop) / times.multiply_adds
     lane_bytes = sum(instruction.loaded_bytes for instruction in loop)
-    # A loop whose loads take far longer than its products is taken to stream from memory.
-    streams = SIMDS * arch.wave * lane_bytes / times.load_rate > 1.5 * products
+    # A loop streams from memory if it hardly reuses its loads, or they far outlast its products.
+    loading = SIMDS * arch.wave * lane_bytes / times.load_rate
+    is_thin = products * times.multiply_adds <= _THIN * arch.wave * lane_bytes
+    streams = is_thin or loading > 1.5 * products
     times = replace(times, load_latency=times.streaming_latency) if streams else times
     trips = min(max(_ENOUGH_INSTRUCTIONS // (waves * len(loop)), _FEWEST_TRIPS), _MOST_TRIPS)
     unit = _ComputeUnit([_Step(i, arch, times) for i in loop], times, waves, workgroup)
