@@ -63,7 +63,8 @@ def share_registers(products: list[Product], waves: Producers, arch: Arch, lds_b
 def with_spare_for_producers(roles: Roles, products: list[Product], threads: Threads) -> Roles:
     """For lanes that gather: each row's address and guards then stay in registers."""
     needed = -(-(_for_overlap(products, threads) + _FOR_RESULTS) // _STEP) * _STEP
-    kept = max(needed, roles.launch_registers)
+    # Only a kernel that moves registers is held to the launch's, which leave room for others.
+    kept = max(needed, roles.launch_registers + _STEP * (roles.resident > 1))
     if kept >= roles.consumer_registers:
         return roles
     warpgroups = threads.count // (wgmma.WAVES * threads.lane.extent)
