@@ -50,6 +50,7 @@ _CDNA = (LatentTiles(1, 4, 16, 2, resident=2), LatentTiles(4, 2, 32, 2))
 _MMA_SYNC = (LatentTiles(1, 4, 32, 2, shared_queries=True, resident=2), LatentTiles(2, 4, 32, 3))
 _TABLES = {
     "gcn5": _RDNA,
+    "cdna1": (_CDNA[0], LatentTiles(2, 2, 32, 2)),  # eight waves would have 128 VGPRs each
     "cdna2": _CDNA,
     "cdna3": _CDNA,
     "cdna4": _CDNA,

@@ -121,9 +121,8 @@ def test_latent_values_must_lie_inside_the_keys():
 @pytest.mark.parametrize("arch", (*AMD_FAMILIES, *OLDER_FAMILIES) if THOROUGH else ["gfx1151"])
 def test_latent_machine_code_needs_no_scratch_memory(arch):
     built = replace(LATENT, lengths=((1, 40), (2, 20))).build()
-    with mh.simulate(arch, emulator()) as run:
+    launcher = None if arch == "gfx1030" else emulator()  # which knows no gfx10
+    with mh.simulate(arch, launcher) as run:
         kernels.unified_attention(**built.arguments)
     built.check()
-    assert not any(
-        launch.result["metadata"][".private_segment_fixed_size"] for launch in run.launches
-    )
+    assert not any(launch.report.scratch_bytes for launch in run.launches)
