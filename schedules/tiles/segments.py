@@ -7,14 +7,13 @@ see. Where the cuts fall is decided on the device, by `programs/cutting.py`.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 TAIL = 8  # floats after a segment's output: two for its softmax sum, and padding for alignment
 RECORD = 8  # integers that describe a segment
-MERGE_WAVES = 2  # few, since one wave's scattered loads keep a compute unit's cache busy
+MERGE_WAVES = 4
 _FEWEST_MERGED, _MOST_MERGED = 128, 1024  # floats of each segment for one wave
-_MERGE_WORKGROUPS = 16  # for each compute unit
+_MERGE_WORKGROUPS = 12  # for each compute unit
 MOST_ROUNDS = 4  # in which the chip runs the segments of cut tiles
 _WELL_FILLED = 0.9
 _EVEN_ENOUGH = 8  # rounds of equal tiles, of which the last may be all but empty
@@ -106,16 +105,11 @@ def budget(grain: Grain, batch: Extent, rows: range, fixed_cuts: int = 0) -> Bud
     )
 
 
-def merging_waves(elements: Any, minimum: Callable[[Any, Any], Any] = min) -> Any:
-    """For a segment with so many elements of one kv head, on the host or in a program."""
-    narrow = (elements + _FEWEST_MERGED - 1) // _FEWEST_MERGED
-    wide = (elements + MERGE_WAVES * _MOST_MERGED - 1) // (MERGE_WAVES * _MOST_MERGED)
-    return minimum(narrow, MERGE_WAVES * wide)
-
-
 def mergers(kv_heads: int, elements: int, segments: int, compute_units: int) -> int:
-    """The merge's workgroups for each segment: those of `merging_waves`, if they all fit."""
-    wanted = -(-kv_heads * merging_waves(elements) // MERGE_WAVES)
+    """The merge's workgroups for each segment: for one pass over its `elements` of each kv head, if
+    they all fit. Small heads share one, since a waiting workgroup takes a decode's registers."""
+    apart = kv_heads * -(-elements // (MERGE_WAVES * _MOST_MERGED))
+    wanted = min(apart, -(-kv_heads * elements // (MERGE_WAVES * _FEWEST_MERGED)))
     return max(min(wanted, _MERGE_WORKGROUPS * compute_units // segments), 1)
 
 

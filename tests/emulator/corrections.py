@@ -128,8 +128,8 @@ def mnemonic_of(inst: Any) -> str:
 def _from_accumulators(
     word: int, target: str, emulated: Callable[[int], tuple[str, Step]]
 ) -> tuple[str, Step]:
-    """An LDS access with the ACC bit has its data in AGPRs, but the emulator reads VGPRs. So lend it
-    eight of those, which are clear of the address."""
+    """An LDS access with the ACC bit has its data in AGPRs, but the emulator reads VGPRs. So lend
+    it eight of those, which are clear of the address."""
     lent = 8 if bits(word, 32, 8) < 8 else 0
     plain = word & ~(0xFFFF << 40) | lent << 40 | lent + 4 << 48
     code = np.frombuffer(plain.to_bytes(16, "little"), np.uint8)

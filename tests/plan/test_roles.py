@@ -233,6 +233,15 @@ def test_pages_of_an_odd_size_compile_without_a_warning():
     assert {len(image.warnings) for image in images.values()} == {0}
 
 
+def test_gemmas_attention_spills_nothing():
+    """Its consumers have few registers to spare, and any spill is in their loop."""
+    cache, lengths = blank("bfloat16", 512, 16, 8, 256), (blank("int32", 2), blank("int32", 1))
+    q, table = blank("bfloat16", 8192, 16, 256), blank("int32", 1, 512)
+    with recording("sm_90a", images := {}):
+        kernels.paged_attention(q, cache, cache, *lengths, table, window=1024, softcap=50.0)
+    assert {image.report.spills for image in images.values()} == {0}
+
+
 def test_the_report_says_who_copies():
     text = str(built("sm_90a", 2).report)
     assert "TMA copies boxes of 16 by 32; at an edge, the producers' threads go 4 along d" in text

@@ -45,7 +45,7 @@ def decode(arch: str, config: Config, tiles: DecodeTiles) -> Any:
     def decode_attention():
         T.func_attr({"early_launch": True})
         work = T.meta_var(Work(Operands(config), tiles.block, tiles.chunk))
-        for_each_segment(work, kv_heads=tiles.heads, parts=1, attend=run)
+        for_each_segment(work, kv_heads=tiles.heads, parts=1, attend=run, hurries=True)
 
     return decode_attention
 

@@ -196,15 +196,15 @@ def _find_sequence(work, index, density, skipped):
 
 
 @T.inline
-def locate_segment(work, index, then):
-    # Calls `then(place)`.
+def locate_segment(work, index, hurries, then):
+    # Calls `then(place)`. No key is loaded until then, so a brief kernel `hurries`. It takes short
+    # cuts, such as one jump for a single sequence, that would make the tallest tiles spill.
     args, budget = T.meta_var((work.args, work.budget))
     density = T.alloc_buffer((1,), "float32", scope="local")
     skipped = T.meta_var(_variables(_Skipped, "int32"))
     density[0] = budget.max_density
     _keep(skipped, _Skipped(0, 0, 0))
-    # No key is loaded until this is done, so a single sequence jumps over all of it at once.
-    if budget.resident > 0 or (args.is_ragged and args.sequences > 1):
+    if not hurries or budget.resident > 0 or (args.is_ragged and args.sequences > 1):
         if budget.resident > 0:
             _weigh_batch(work, density)
         if args.is_ragged:
@@ -220,9 +220,11 @@ def locate_segment(work, index, then):
         number = T.max(number, 0) // T.max(cuts, 1)
     # Dense sequences are alike, so the search stops at the first, and a division goes on.
     further = 0 if args.is_ragged else T.max(number, 0) // T.max(tiles, 1)
-    exists = further < args.sequences and number >= 0 and number < (further + 1) * tiles
-    seq = first if args.is_ragged else T.min(further, args.sequences - 1)
-    # Late tokens see the most keys, so their tiles start first.
-    tile = T.Select(exists, (further + 1) * tiles - 1 - number, -1)
-    first_slot = skipped.slots[0] + T.Select(exists, number, 0) * cuts
-    then(Place(seq, tile, part, cuts, longest, first_slot))
+    place = T.meta_var(_variables(Place, "int32"))
+    idle = T.meta_var(first if hurries else 0)  # the lengths of `first` need no second load
+    _keep(place, Place(seq=idle, tile=-1, part=0, cuts=1, longest=0, first_slot=0))
+    if further < args.sequences and number >= 0 and number < (further + 1) * tiles:
+        # Late tokens see the most keys, so their tiles start first.
+        tile, first_slot = (further + 1) * tiles - 1 - number, skipped.slots[0] + number * cuts
+        _keep(place, Place(first + further, tile, part, cuts, longest, first_slot))
+    then(_values(place))

@@ -1,8 +1,7 @@
 """Attention's last pass, which joins the segments of each tile that was cut.
 
-There are workgroups for each segment. Those of a tile's segments share out its kv heads, rows and
-columns in blocks. A block takes a wave about a microsecond, mostly in waiting, so they are shaped
-for each wave to have just one.
+There are workgroups for each segment, and those of a tile's segments share out its kv heads, rows
+and columns in blocks.
 """
 
 from __future__ import annotations
@@ -15,10 +14,12 @@ from tvm.script import tirx as T
 from memhammer.kernels._attention.programs.lengths import scalar
 from memhammer.kernels._attention.programs.operands import alignment, narrowed
 from memhammer.kernels._attention.programs.workspace import Record, declare_workspace
-from memhammer.schedules.tiles.segments import MERGE_WAVES, merging_waves
+from memhammer.schedules.tiles.segments import MERGE_WAVES
 
 # The rows, segments and columns that a wave loads at once, for many, some and few segments.
-_DEEP, _MIDDLE, _BROAD = (1, 64, 8), (1, 8, 64), (2, 4, 128)
+_DEEP, _MIDDLE, _BROAD = (1, 32, 32), (1, 8, 128), (4, 2, 128)
+# Where waves abound, this saves a second wait. On more elements its short rows would cost more.
+_NARROW, _FEW_ELEMENTS = (1, 64, 8), 512
 
 
 def merge(dtype: str, size: int, group: int, step: int, dense: bool, lse: bool) -> Any:
@@ -44,12 +45,6 @@ def merge(dtype: str, size: int, group: int, step: int, dense: bool, lse: bool) 
 
     def blocks(record: Record, tile: tuple[int, int, int]) -> Any:
         return T.ceildiv(record.rows, tile[0]) * -(-size // tile[2])
-
-    def time_of(record: Record, tile: tuple[int, int, int]) -> Any:
-        """In proportion to the loads that a wave waits for in turn. The shape sets the order of the
-        sums, so it must not depend on the grid, which depends on the batch."""
-        waves = record.parts * merging_waves(record.rows * size, T.min)
-        return T.max(blocks(record, tile), waves) * T.ceildiv(record.parts, tile[1])
 
     @T.inline
     def merge_block(partials, O, LSE, record, kv_head, block, tile):
@@ -136,19 +131,20 @@ def merge(dtype: str, size: int, group: int, step: int, dense: bool, lse: bool) 
 
                 @T.inline
                 def merge_blocks(tile):
+                    count = T.max(blocks(record, tile), 1)
                     for wave in T.thread_binding(MERGE_WAVES, thread="threadIdx.y"):
                         job = (by * parts + part) * MERGE_WAVES + wave
-                        while job < kv_heads * blocks(record, tile):
-                            kv_head, block = T.max(job, 0) % kv_heads, T.max(job, 0) // kv_heads
+                        while job < kv_heads * count:
+                            kv_head, block = T.max(job, 0) // count, T.max(job, 0) % count
                             merge_block(partials, O, LSE, record, kv_head, block, tile)
                             job += helpers * parts * MERGE_WAVES
 
-                deep, middle, broad = T.meta_var(
-                    [time_of(record, tile) for tile in (_DEEP, _MIDDLE, _BROAD)]
-                )
-                if deep < T.min(middle, broad):
+                # The shape sets the order of the sums, so the batch and the grid have no say.
+                if parts > _DEEP[1] and rows * size <= _FEW_ELEMENTS:
+                    merge_blocks(_NARROW)
+                elif parts > 2 * _MIDDLE[1] or (parts > _MIDDLE[1] and rows <= parts):
                     merge_blocks(_DEEP)
-                elif middle <= broad:
+                elif parts > 2 * _BROAD[1] or rows <= parts * MERGE_WAVES:
                     merge_blocks(_MIDDLE)
                 else:
                     merge_blocks(_BROAD)

@@ -191,11 +191,10 @@ def _run_segment(work, index, reports, head_set, kv_heads, attend, place):
     if is_cut and chunks < place.longest:
         share = T.ceildiv(T.max(place.longest, 1), T.max(place.cuts, 1))
         parts = T.max(T.min(T.ceildiv(chunks, T.max(share, 1)), place.cuts), 1)
-    has_work = place.tile >= 0 and part < parts
     if reports:
         record = T.meta_var(
             Record(
-                parts=T.Select(has_work, parts, 0),
+                parts=T.Select(part < parts, parts, 0),
                 part=part,
                 first_partial=first_partial,
                 part_rows=budget.slot_rows,
@@ -206,7 +205,7 @@ def _run_segment(work, index, reports, head_set, kv_heads, attend, place):
         )
         for f in range(RECORD):
             work.records[budget.first_record + index, f] = record.field(f)
-    if has_work:
+    if place.tile >= 0 and part < parts:
         list_index = T.meta_var(_list_index(work, seq, first_token, tile, head_set))
         start = 0
         count = work.lists[(*list_index, 0)] if args.config.summarized else chunks
@@ -246,7 +245,7 @@ def _run_segment(work, index, reports, head_set, kv_heads, attend, place):
 
 
 @T.inline
-def for_each_segment(work, kv_heads, parts, attend, order=lambda x, y, *_: (x, y)):
+def for_each_segment(work, kv_heads, parts, attend, order=lambda x, y, *_: (x, y), hurries=False):
     # The grid. Calls `attend(segment, part)` in `parts` workgroups for each set of `kv_heads`.
     count, width = T.meta_var((work.budget.segments, work.args.kv_heads // kv_heads * parts))
     for bx in T.thread_binding(width, thread="blockIdx.x"):
@@ -258,4 +257,4 @@ def for_each_segment(work, kv_heads, parts, attend, order=lambda x, y, *_: (x, y
                 reports = column == 0 and work.budget.slots > 0
                 own = T.meta_var(lambda segment: attend(segment, column % parts))
                 known = T.meta_var((work, index, reports, column // parts, kv_heads, own))
-                locate_segment(work, index, functools.partial(_run_segment, *known))
+                locate_segment(work, index, hurries, functools.partial(_run_segment, *known))
